@@ -1,0 +1,128 @@
+//! `health`: probes services from where the command runs.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use db_circuit_breaker::{Cause, CauseKind, CircuitBreakerConfig, Engine, GuardedPool, Settings};
+use reqwest::Url;
+
+use crate::{
+    Verdict,
+    output::{Format, table},
+};
+
+const TIME_LIMIT: Duration = Duration::from_secs(3);
+
+#[derive(serde::Serialize)]
+struct Finding {
+    service: Option<String>,
+    /// The URL without its user, password and query.
+    target: String,
+    status: &'static str,
+    milliseconds: u128,
+    cause: Option<String>,
+    #[serde(skip)]
+    verdict: Verdict,
+}
+
+pub async fn check(settings: &Settings, targets: &[String], format: Format) -> anyhow::Result<Verdict> {
+    let with_url =
+        settings.services().iter().filter(|(_, service)| service.url_env().is_some()).map(|(name, _)| name);
+    let targets: Vec<_> = if targets.is_empty() { with_url.collect() } else { targets.iter().collect() };
+    ensure!(
+        !targets.is_empty(),
+        "nothing to probe: give a URL, or a settings file with a service that has a url_env"
+    );
+    let findings =
+        futures_util::future::join_all(targets.into_iter().map(|target| examine(settings, target))).await;
+    let row = |finding: &Finding| {
+        let (service, cause) =
+            (finding.service.clone().unwrap_or_default(), finding.cause.clone().unwrap_or_default());
+        [
+            service,
+            finding.target.clone(),
+            finding.status.to_owned(),
+            format!("{} ms", finding.milliseconds),
+            cause,
+        ]
+    };
+    format.print(&findings, || {
+        table(["SERVICE", "TARGET", "HEALTH", "TIME", "CAUSE"], findings.iter().map(row))
+    })?;
+    Ok(findings.iter().map(|finding| finding.verdict).max().unwrap_or(Verdict::Unknown))
+}
+
+async fn examine(settings: &Settings, target: &str) -> Finding {
+    let (service, started) = (settings.services().get(target), Instant::now());
+    let url = match service {
+        Some(service) => service
+            .url()
+            .with_context(|| format!("{} is not set", service.url_env().unwrap_or("its url_env"))),
+        None => Ok(target.trim()),
+    };
+    let shown = url.as_deref().map(without_secrets).unwrap_or_default();
+    let (verdict, status, cause) = match async { probe(url?).await }.await {
+        Ok(Ok(())) => (Verdict::Healthy, "pass", None),
+        Ok(Err(cause)) => (Verdict::Unhealthy, "fail", Some(format!("SVC003: {cause}"))),
+        Err(error) => (Verdict::Unknown, "unknown", Some(format!("{error:#}"))),
+    };
+    Finding {
+        service: service.map(|_| target.to_owned()),
+        target: shown,
+        status,
+        milliseconds: started.elapsed().as_millis(),
+        cause,
+        verdict,
+    }
+}
+
+fn without_secrets(text: &str) -> String {
+    match Url::parse(text) {
+        _ if text.starts_with("sqlite:") || !text.contains([':', '=']) => {
+            text.split('?').next().unwrap_or_default().to_owned()
+        }
+        // A second `@` means that a password was not encoded, and part of it was taken for the path.
+        Ok(url) if url.has_host() && !url[url::Position::BeforePath..].contains('@') => {
+            format!("{}://{}", url.scheme(), &url[url::Position::BeforeHost..url::Position::AfterPath])
+        }
+        _ => "(a malformed URL)".to_owned(),
+    }
+}
+
+/// The outer error means that the probe could not be tried.
+async fn probe(url: &str) -> anyhow::Result<Result<(), Cause>> {
+    let failed = |error: anyhow::Error| Cause::new(CauseKind::Failed, format_args!("{error:#}"));
+    Ok(match url.split_once(':').map(|(scheme, _)| scheme) {
+        Some("postgres" | "postgresql") => database::<sqlx::Postgres>(url).await?,
+        Some("mysql" | "mariadb") => database::<sqlx::MySql>(url).await?,
+        Some("sqlite") => database::<sqlx::Sqlite>(url).await?,
+        Some("redis" | "rediss") => {
+            let client = redis::Client::open(url).map_err(|error| anyhow::anyhow!("{error}"))?;
+            let config = redis::AsyncConnectionConfig::new()
+                .set_connection_timeout(Some(TIME_LIMIT))
+                .set_response_timeout(Some(TIME_LIMIT));
+            let ping = async {
+                redis::cmd("PING")
+                    .exec_async(&mut client.get_multiplexed_async_connection_with_config(&config).await?)
+                    .await
+            };
+            ping.await.map_err(|error| Cause::new(CauseKind::Failed, error))
+        }
+        Some("http" | "https") => {
+            let request = reqwest::Client::builder().timeout(TIME_LIMIT).build()?.get(Url::parse(url)?);
+            let response = request.send().await.and_then(reqwest::Response::error_for_status);
+            response.map(drop).map_err(|error| failed(error.without_url().into()))
+        }
+        _ => bail!("not a configured service, nor a postgres, mysql, sqlite, redis or http URL"),
+    })
+}
+
+async fn database<DB: Engine>(url: &str) -> anyhow::Result<Result<(), Cause>> {
+    let config = CircuitBreakerConfig {
+        probe_timeout: Some(TIME_LIMIT),
+        probing: false,
+        ..CircuitBreakerConfig::for_database()
+    };
+    let pool = GuardedPool::<DB>::builder(url).config(config).build()?;
+    pool.breaker().check_health().await.context("the pool has no probe")
+}

@@ -1,0 +1,77 @@
+//! The operator's command. It uses only the library's public API.
+#![forbid(unsafe_code)]
+
+mod arguments;
+mod commands;
+mod health;
+mod output;
+mod settings;
+mod status;
+
+use anyhow::Context;
+use clap::{CommandFactory, Parser};
+use db_circuit_breaker::{Fleet, Mode, Settings};
+
+use crate::{
+    arguments::{Arguments, Command},
+    output::{Format, print, printable},
+};
+
+/// What a command found, as its exit status.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Verdict {
+    Healthy = 0,
+    Unhealthy = 1,
+    Unknown = 2,
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() {
+    // Two providers are built in, and the Redis client does not choose. It fails only if one is set.
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    let verdict = run(Arguments::parse()).await.unwrap_or_else(|error| {
+        eprintln!("circuit-breaker: {}", printable(&format!("{error:#}")));
+        Verdict::Unknown
+    });
+    // Exiting this way does not wait for a name lookup that hangs.
+    std::process::exit(verdict as i32)
+}
+
+async fn run(arguments: Arguments) -> anyhow::Result<Verdict> {
+    let Arguments { command, json, config, store, namespace } = arguments;
+    let format = if json { Format::Json } else { Format::Table };
+    let settings = || {
+        let flags = [("CONFIG", &config), ("STORE", &store), ("NAMESPACE", &namespace)];
+        let flags = flags
+            .into_iter()
+            .filter_map(|(name, value)| Some((format!("CIRCUIT_BREAKER_{name}"), value.clone()?)));
+        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        Settings::from_variables(
+            std::env::vars_os().map(|(name, value)| (text(name), text(value))).chain(flags),
+        )
+    };
+    let fleet = || {
+        let settings = settings()?;
+        let url =
+            settings.store_url().context("no state store: set CIRCUIT_BREAKER_STORE or pass --store")?;
+        anyhow::Ok(status::View { fleet: Fleet::open_existing(url, settings.namespace())?, settings, format })
+    };
+    match command {
+        Command::Status { service, watch: false } => return fleet()?.status(service.as_deref()).await,
+        Command::Status { service, watch: true } => return fleet()?.watch(service.as_deref()).await,
+        Command::Stats => return fleet()?.stats().await,
+        Command::Health { targets } => return health::check(&settings()?, &targets, format).await,
+        Command::Reset { services, force, reason } => fleet()?.reset(services, force, reason).await?,
+        Command::HoldOpen(hold) => fleet()?.hold(Mode::HoldOpen, hold).await?,
+        Command::HoldClosed(hold) => fleet()?.hold(Mode::HoldClosed, hold).await?,
+        Command::History { limit } => fleet()?.history(limit).await?,
+        Command::Config => settings::show(&settings()?, format)?,
+        Command::Export { output } => settings::export(&settings()?, output.as_deref())?,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "circuit-breaker", &mut script);
+            print(&String::from_utf8(script)?)?;
+        }
+    }
+    Ok(Verdict::Healthy)
+}

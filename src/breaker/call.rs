@@ -1,0 +1,151 @@
+use std::{
+    fmt::Display,
+    future::poll_fn,
+    pin::{Pin, pin},
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use pin_project_lite::pin_project;
+use tokio::time::{Instant, Sleep};
+
+use super::{CircuitBreaker, Permit};
+use crate::{
+    cause::{Cause, CauseKind},
+    circuit::Outcome,
+    error::{BreakerError, Error},
+};
+
+pin_project! {
+    /// Times a call and ends it at its deadline. It starts when the call first waits, so a call
+    /// that never does pays for neither the clock nor a timer.
+    #[derive(Debug, Default)]
+    pub(crate) struct Timer {
+        started: Option<Instant>,
+        #[pin]
+        expiry: Option<Sleep>,
+    }
+}
+
+impl Timer {
+    /// To be called each time the call is pending; ready once `limit` has passed.
+    pub fn poll_expired(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        limit: impl FnOnce() -> Option<Duration>,
+    ) -> Poll<Cause> {
+        let mut this = self.project();
+        let started = *this.started.get_or_insert_with(|| {
+            let now = Instant::now();
+            this.expiry.set(limit().and_then(|limit| now.checked_add(limit)).map(tokio::time::sleep_until));
+            now
+        });
+        match this.expiry.as_pin_mut() {
+            Some(expiry) => expiry.poll(cx).map(|()| Cause::timed_out("the call", started.elapsed())),
+            None => Poll::Pending,
+        }
+    }
+
+    #[inline]
+    pub fn elapsed(&self) -> Duration {
+        self.started.map_or(Duration::ZERO, |started| started.elapsed())
+    }
+}
+
+#[inline]
+pub(crate) fn any_error_fails<T, E>(result: &Result<T, E>) -> Outcome {
+    if result.is_ok() { Outcome::Success } else { Outcome::Failure }
+}
+
+impl<B: AsRef<CircuitBreaker>> Permit<B> {
+    /// Runs `call` for at most `limit`. A timeout is recorded; a result is left to the caller.
+    #[inline]
+    pub(crate) fn poll_call<F: Future>(
+        &mut self,
+        cx: &mut Context<'_>,
+        call: Pin<&mut F>,
+        mut timer: Pin<&mut Timer>,
+        limit: impl FnOnce(&CircuitBreaker) -> Option<Duration>,
+    ) -> Poll<Result<F::Output, BreakerError>> {
+        if let Poll::Ready(output) = call.poll(cx) {
+            return Poll::Ready(Ok(output));
+        }
+        timer.as_mut().poll_expired(cx, || limit(self.breaker())).map(|cause| {
+            self.fail(cause.clone(), timer.elapsed());
+            Err(BreakerError::OutcomeUnknown(cause))
+        })
+    }
+
+    #[inline]
+    pub(crate) fn conclude<T, E: Display>(
+        &mut self,
+        outcome: Outcome,
+        result: &Result<T, E>,
+        took: Duration,
+    ) {
+        match (outcome, result) {
+            (Outcome::Success, _) => self.succeed(took),
+            (Outcome::Ignored, _) => {}
+            (Outcome::Failure, Err(error)) => self.fail(Cause::new(CauseKind::Failed, error), took),
+            (Outcome::Failure, Ok(_)) => {
+                self.fail(Cause::new(CauseKind::Failed, "a result was classified as a failure"), took);
+            }
+        }
+    }
+}
+
+impl CircuitBreaker {
+    /// Runs `call` if the circuit allows it, within the deadline. Any `Err` is a failure.
+    ///
+    /// Dropping the returned future drops `call` and counts as [`Outcome::Ignored`].
+    ///
+    /// # Errors
+    /// The call's own error, a rejection, or [`BreakerError::OutcomeUnknown`] at the deadline.
+    #[inline]
+    pub fn execute<T, E: Display>(
+        &self,
+        call: impl Future<Output = Result<T, E>>,
+    ) -> impl Future<Output = Result<T, Error<E>>> {
+        self.execute_with(any_error_fails, call)
+    }
+
+    /// Like [`execute`](Self::execute), with `classify` deciding what each result counts as.
+    #[inline]
+    pub async fn execute_with<T, E: Display>(
+        &self,
+        classify: impl FnOnce(&Result<T, E>) -> Outcome,
+        call: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, Error<E>> {
+        let mut permit = self.admit()?;
+        let (mut call, mut timer) = (pin!(call), pin!(Timer::default()));
+        let limit = |breaker: &Self| breaker.settings().deadline;
+        let result = poll_fn(|cx| permit.poll_call(cx, call.as_mut(), timer.as_mut(), limit)).await?;
+        permit.conclude(classify(&result), &result, timer.elapsed());
+        result.map_err(Error::Call)
+    }
+
+    /// Runs a blocking `call` if the circuit allows it. Any `Err` is a failure. It needs no
+    /// runtime, and since a thread cannot be stopped, it has no deadline.
+    ///
+    /// # Errors
+    /// The call's own error or a rejection.
+    #[inline]
+    pub fn call<T, E: Display>(&self, call: impl FnOnce() -> Result<T, E>) -> Result<T, Error<E>> {
+        self.call_with(any_error_fails, call)
+    }
+
+    /// Like [`call`](Self::call), with `classify` deciding what each result counts as.
+    #[inline]
+    pub fn call_with<T, E: Display>(
+        &self,
+        classify: impl FnOnce(&Result<T, E>) -> Outcome,
+        call: impl FnOnce() -> Result<T, E>,
+    ) -> Result<T, Error<E>> {
+        let mut permit = self.admit()?;
+        let started = self.now();
+        let result = call();
+        let took = Duration::from_millis(self.now().saturating_sub(started));
+        permit.conclude(classify(&result), &result, took);
+        result.map_err(Error::Call)
+    }
+}

@@ -1,0 +1,247 @@
+//! The live handle around the rules in `circuit`.
+
+mod budget;
+mod call;
+mod cell;
+mod clock;
+mod counters;
+mod events;
+mod health;
+mod mode;
+mod permit;
+mod prober;
+mod signals;
+mod snapshot;
+mod telemetry;
+mod waiting;
+
+use std::{
+    fmt,
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use arc_swap::ArcSwap;
+use crossbeam_utils::CachePadded;
+
+pub(crate) use self::{
+    call::{Timer, any_error_fails},
+    clock::{coarse_now, jittered},
+    waiting::Waiting,
+};
+pub use self::{
+    clock::Clock,
+    events::{Degradation, Event, Events},
+    health::HealthCheck,
+    mode::Mode,
+    permit::Permit,
+    snapshot::{Health, HealthStatus, Metrics},
+};
+use crate::{
+    cause::Cause,
+    circuit::{Circuit, CircuitBreakerConfig, CircuitState, Millis, Reason, Step, Window},
+    error::{ConfigError, Outage},
+};
+
+const MAX_NAME_BYTES: usize = 300;
+
+/// Guards calls to one dependency. Clones share their state.
+///
+/// ```
+/// # use db_circuit_breaker::*;
+/// # #[tokio::main] async fn main() -> Result<(), BoxError> {
+/// let breaker = CircuitBreaker::new("payments", CircuitBreakerConfig::strict())?;
+/// for _ in 0..3 {
+///     let _ = breaker.execute(async { Err::<(), _>("gateway down") }).await;
+/// }
+/// let error = breaker.execute(async { Ok::<_, String>(()) }).await.unwrap_err();
+/// assert_eq!(error.rejection().unwrap().code().as_str(), "SVC001");
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct CircuitBreaker(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    name: Arc<str>,
+    circuit: cell::CircuitCell,
+    mode: mode::ModeCell,
+    clock: Clock,
+    config: ArcSwap<CircuitBreakerConfig>,
+    /// A copy of `max_concurrent_calls`, zero for none, so that admission need not load the config.
+    concurrency_limit: AtomicU32,
+    /// Until this time a success has no reason to look at the window.
+    next_window_check: AtomicU64,
+    pub counters: counters::Counters,
+    /// Padded, since unlike its neighbours it is written by every call under a concurrency limit.
+    running: CachePadded<AtomicU32>,
+    waiting: AtomicU32,
+    window: Mutex<Window>,
+    budget: Mutex<budget::Budget>,
+    signals: signals::Signals,
+    pub probes: health::Probes,
+    pub telemetry: telemetry::Telemetry,
+}
+
+/// No lock in this crate guards an invariant that a panic can break halfway.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) fn validate_name(name: &str) -> Result<(), ConfigError> {
+    ConfigError::unless_within("name length", name.len(), 1..=MAX_NAME_BYTES)
+}
+
+impl CircuitBreaker {
+    /// A closed breaker.
+    ///
+    /// # Errors
+    /// If a setting is out of range, or the name is empty or over 300 bytes.
+    pub fn new(name: impl AsRef<str>, config: CircuitBreakerConfig) -> Result<Self, ConfigError> {
+        Self::with_clock(name, config, Clock::default())
+    }
+
+    /// Like [`new`](Self::new), reading the time from `clock`.
+    pub fn with_clock(
+        name: impl AsRef<str>,
+        config: CircuitBreakerConfig,
+        clock: Clock,
+    ) -> Result<Self, ConfigError> {
+        validate_name(name.as_ref())?;
+        config.validate()?;
+        let name: Arc<str> = name.as_ref().into();
+        Ok(Self(Arc::new(Shared {
+            circuit: cell::CircuitCell::default(),
+            mode: mode::ModeCell::default(),
+            concurrency_limit: config.max_concurrent_calls.unwrap_or(0).into(),
+            config: ArcSwap::from_pointee(config),
+            next_window_check: AtomicU64::new(0),
+            counters: counters::Counters::new(Outage { breaker: name.clone(), cause: None }),
+            running: CachePadded::default(),
+            waiting: AtomicU32::new(0),
+            window: Mutex::default(),
+            budget: Mutex::new(budget::Budget::new(clock.now())),
+            signals: signals::Signals::default(),
+            probes: health::Probes::default(),
+            telemetry: telemetry::Telemetry::new(name.clone()),
+            clock,
+            name,
+        })))
+    }
+
+    /// The name given at construction.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The current settings.
+    pub fn config(&self) -> CircuitBreakerConfig {
+        CircuitBreakerConfig::clone(&self.settings())
+    }
+
+    /// Replaces the settings, keeping state and counters.
+    ///
+    /// # Errors
+    /// If a setting is out of range; the old ones then stay.
+    pub fn set_config(&self, config: CircuitBreakerConfig) -> Result<(), ConfigError> {
+        config.validate()?;
+        self.0.concurrency_limit.store(config.max_concurrent_calls.unwrap_or(0), Relaxed);
+        self.0.config.store(Arc::new(config));
+        self.0.next_window_check.store(0, Relaxed);
+        self.wake_prober();
+        Ok(())
+    }
+
+    /// The state now. A hold shows as the state that it holds.
+    pub fn state(&self) -> CircuitState {
+        match self.mode() {
+            Mode::HoldOpen => return CircuitState::Open,
+            Mode::HoldClosed => return CircuitState::Closed,
+            Mode::Automatic | Mode::Shadow => {}
+        }
+        // While probes fail, only a caller who can serve as a trial ends the open state.
+        if self.circuit().state() == CircuitState::Open && self.probe_failure().is_none() {
+            self.apply(Circuit::expire);
+        }
+        self.circuit().state()
+    }
+
+    /// Closes the circuit, ends any override and forgets recent failures. Totals are kept.
+    pub fn reset(&self) {
+        self.announce_reset();
+        if self.mode() != Mode::Automatic {
+            self.set_mode(Mode::Automatic, None);
+        }
+        self.0.probes.forget_failure();
+        Degradation::TIMED.into_iter().for_each(|kind| self.end_degradation(kind));
+        self.apply(|circuit, _, now| circuit.reset(now));
+    }
+
+    #[inline]
+    pub(crate) fn now(&self) -> Millis {
+        self.0.clock.now()
+    }
+
+    #[inline]
+    pub(crate) fn settings(&self) -> arc_swap::Guard<Arc<CircuitBreakerConfig>> {
+        self.0.config.load()
+    }
+
+    #[inline]
+    pub(crate) fn circuit(&self) -> Circuit {
+        self.0.circuit.load()
+    }
+
+    /// Runs one rule of the state machine and announces the transition, if it makes one.
+    pub(crate) fn apply(&self, rule: impl Fn(Circuit, &CircuitBreakerConfig, Millis) -> Step) {
+        let (config, now) = (self.settings(), self.now());
+        if let (Some(transition), ()) = self.0.circuit.update(|circuit| (rule(circuit, &config, now), ())) {
+            self.announce(transition);
+        }
+    }
+
+    /// Opens the circuit, unless it has moved on from `seen` or is held closed.
+    pub(crate) fn trip(&self, seen: Circuit, reason: Reason) {
+        if self.mode() != Mode::HoldClosed {
+            self.apply(|circuit, config, now| match circuit.generation() == seen.generation() {
+                true => circuit.trip(reason, config, now),
+                false => (circuit, None),
+            });
+        }
+    }
+
+    /// Ends the present open spell after `remaining` at the latest.
+    #[cfg(any(feature = "reqwest", feature = "store"))]
+    pub(crate) fn reopen_within(&self, remaining: std::time::Duration) {
+        self.apply(|circuit, config, now| {
+            (circuit.shorten(crate::circuit::millis(remaining), config, now), None)
+        });
+    }
+
+    pub(crate) fn set_last_cause(&self, cause: Cause) {
+        if self.last_cause().as_ref() != Some(&cause) {
+            self.0.counters.set_outage(&Outage { breaker: self.0.name.clone(), cause: Some(cause) });
+        }
+    }
+
+    pub(crate) fn last_cause(&self) -> Option<Cause> {
+        self.0.counters.local().outage.load().cause.clone()
+    }
+}
+
+impl AsRef<CircuitBreaker> for CircuitBreaker {
+    #[inline]
+    fn as_ref(&self) -> &Self {
+        self
+    }
+}
+
+impl fmt::Debug for CircuitBreaker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CircuitBreaker")
+            .field("name", &self.name())
+            .field("state", &self.circuit().state())
+            .finish_non_exhaustive()
+    }
+}

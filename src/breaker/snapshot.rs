@@ -1,0 +1,154 @@
+use std::{fmt, ops::AddAssign, sync::atomic::Ordering::Relaxed};
+
+use super::{CircuitBreaker, Degradation, Mode, lock};
+use crate::{
+    cause::Cause,
+    circuit::{CircuitState, Tally},
+    error::Code,
+};
+
+macro_rules! metrics {
+    ($($(#[$doc:meta])* $field:ident,)*) => {
+        /// A breaker's counts. Unless a field says otherwise, they are totals since it was made.
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(default))]
+        #[non_exhaustive]
+        pub struct Metrics {
+            $($(#[$doc])* pub $field: u64,)*
+        }
+
+        impl AddAssign for Metrics {
+            fn add_assign(&mut self, other: Self) {
+                $(self.$field = self.$field.saturating_add(other.$field);)*
+            }
+        }
+    };
+}
+
+metrics! {
+    /// Attempts that the dependency answered.
+    successes,
+    /// Attempts that failed.
+    failures,
+    /// Attempts that said nothing about the dependency, or ended after the state had changed.
+    ignored,
+    /// Calls refused with SVC001 or SVC002.
+    rejections,
+    /// Calls that shadow mode let through and would otherwise have been rejected.
+    shadow_rejections,
+    /// Calls refused for lack of room.
+    saturated,
+    /// Attempts that reached `slow_call_threshold`.
+    slow_calls,
+    /// Attempts after a call's first.
+    retries,
+    /// Answers from a fallback.
+    fallbacks,
+    /// Times that the circuit opened.
+    opened,
+    /// Probes run.
+    probes,
+    /// Probes that failed.
+    failed_probes,
+    /// Failures in a row, right now.
+    consecutive_failures,
+    /// Successes and failures in the rolling window.
+    window_calls,
+    /// Failures in the rolling window.
+    window_failures,
+    /// Callers waiting for a connection or for recovery, right now.
+    waiting,
+}
+
+/// A verdict in the words of `application/health+json`, ordered from best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize), serde(rename_all = "lowercase"))]
+pub enum HealthStatus {
+    /// Healthy.
+    Pass,
+    /// Working, with a concern.
+    Warn,
+    /// Not working.
+    Fail,
+}
+
+impl fmt::Display for HealthStatus {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Pass => "pass",
+            Self::Warn => "warn",
+            Self::Fail => "fail",
+        })
+    }
+}
+
+/// What a breaker knows of its dependency. The serialized form is safe to show to anyone.
+#[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+#[non_exhaustive]
+pub struct Health {
+    /// `Fail` in an outage, `Warn` while any code is raised or an override is in force.
+    pub status: HealthStatus,
+    /// The circuit's state.
+    pub state: CircuitState,
+    /// The override in force.
+    pub mode: Mode,
+    /// The codes raised right now.
+    pub codes: Vec<Code>,
+    /// What SVC004 is raised for.
+    pub degraded: Vec<Degradation>,
+    /// The most recent failure. It may name a host or a user, so it is not serialized.
+    #[cfg_attr(feature = "serde", serde(skip))]
+    pub last_cause: Option<Cause>,
+}
+
+impl CircuitBreaker {
+    /// The counts now.
+    pub fn metrics(&self) -> Metrics {
+        let (counters, recent) = (&self.0.counters, self.recent());
+        Metrics {
+            successes: counters.successes(),
+            failures: counters.failures.get(),
+            ignored: counters.sum(|shard| &shard.ignored),
+            rejections: counters.sum(|shard| &shard.rejections),
+            shadow_rejections: counters.shadow_rejections.get(),
+            saturated: counters.saturated.get(),
+            slow_calls: counters.slow.get(),
+            retries: counters.retries.get(),
+            fallbacks: counters.fallbacks.get(),
+            opened: counters.opened.get(),
+            probes: counters.probes.get(),
+            failed_probes: counters.failed_probes.get(),
+            consecutive_failures: self.circuit().streak().into(),
+            window_calls: recent.calls,
+            window_failures: recent.failures,
+            waiting: self.0.waiting.load(Relaxed).into(),
+        }
+    }
+
+    /// The dependency's health, from memory.
+    pub fn health(&self) -> Health {
+        let (state, mode, probe_failed) = (self.state(), self.mode(), self.probe_failure().is_some());
+        let mut degraded: Vec<_> =
+            Degradation::TIMED.into_iter().filter(|&kind| self.is_degraded(kind)).collect();
+        degraded.extend((state == CircuitState::HalfOpen).then_some(Degradation::Recovering));
+        let raised = [
+            (state == CircuitState::Open, Code::Open),
+            (probe_failed, Code::HealthCheckFailed),
+            (!degraded.is_empty(), Code::Degraded),
+        ];
+        let codes: Vec<_> = raised.into_iter().filter_map(|(raised, code)| raised.then_some(code)).collect();
+        let status = match state {
+            CircuitState::Open => HealthStatus::Fail,
+            // A timed trial in the middle of an outage is no recovery.
+            CircuitState::HalfOpen if probe_failed => HealthStatus::Fail,
+            _ if codes.is_empty() && mode == Mode::Automatic => HealthStatus::Pass,
+            _ => HealthStatus::Warn,
+        };
+        Health { status, state, mode, codes, degraded, last_cause: self.last_cause() }
+    }
+
+    pub(super) fn recent(&self) -> Tally {
+        lock(&self.0.window).tally(self.0.counters.totals(), &self.settings(), self.now())
+    }
+}

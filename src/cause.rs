@@ -1,0 +1,125 @@
+use std::{error::Error as StdError, fmt, sync::Arc};
+
+/// Longer messages are cut, so that a cause cannot bloat a log line or a stored record.
+const MAX_MESSAGE_CHARS: usize = 400;
+
+/// Why a call or a probe failed.
+///
+/// The message is one line of at most 400 characters with URL passwords masked. It may name a
+/// host or a user, so it belongs in logs; [`kind`](Self::kind) is safe to show to anyone.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message}")]
+pub struct Cause {
+    kind: CauseKind,
+    message: Arc<str>,
+}
+
+/// The sort of trouble behind a [`Cause`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
+#[non_exhaustive]
+pub enum CauseKind {
+    /// No connection could be made: refused, unroutable, or a file that cannot be opened.
+    Unreachable,
+    /// Nothing answered in time.
+    TimedOut,
+    /// An established connection broke.
+    ConnectionLost,
+    /// The server refused the user, the password or the database name.
+    LoginRejected,
+    /// The server is at its connection limit.
+    TooManyConnections,
+    /// The server is starting or shutting down.
+    NotAccepting,
+    /// The server's storage is damaged or failing.
+    Storage,
+    /// A setting is wrong: a URL, a certificate, a name or a connect hook.
+    Misconfigured,
+    /// The pool was closed.
+    Closed,
+    /// The call itself reported a failure.
+    Failed,
+}
+
+impl CauseKind {
+    /// Whether this leaves open that the server is gone, as opposed to there and saying no.
+    pub(crate) fn is_silence(self) -> bool {
+        matches!(self, Self::Unreachable | Self::TimedOut | Self::ConnectionLost)
+    }
+}
+
+impl Cause {
+    /// A cause with the given message, made safe to log.
+    pub fn new(kind: CauseKind, message: impl fmt::Display) -> Self {
+        let masked = mask_passwords(&message.to_string());
+        let one_line = masked.chars().map(|c| if c.is_control() { ' ' } else { c });
+        let message: String = one_line.take(MAX_MESSAGE_CHARS).collect();
+        Self { kind, message: message.into() }
+    }
+
+    /// Describes `error` along with those of its sources that it does not already print.
+    pub(crate) fn of(kind: CauseKind, error: &(dyn StdError + 'static)) -> Self {
+        let mut message = String::new();
+        for text in chain(error).map(ToString::to_string) {
+            if !message.contains(&text) {
+                message += if message.is_empty() { "" } else { ": " };
+                message += &text;
+            }
+        }
+        Self::new(kind, message)
+    }
+
+    pub(crate) fn timed_out(what: &str, after: std::time::Duration) -> Self {
+        Self::new(CauseKind::TimedOut, format_args!("{what} timed out after {after:.1?}"))
+    }
+
+    /// The sort of trouble.
+    pub fn kind(&self) -> CauseKind {
+        self.kind
+    }
+}
+
+/// `error` and its sources, outermost first.
+pub(crate) fn chain<'a>(
+    error: &'a (dyn StdError + 'static),
+) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
+    // `io::Error::source` skips the error that it wraps.
+    std::iter::successors(Some(error), |&error| {
+        match error.downcast_ref::<std::io::Error>().and_then(|io| io.get_ref()) {
+            Some(wrapped) => Some(wrapped as _),
+            None => error.source(),
+        }
+    })
+}
+
+/// Masks `scheme://user:secret@` and `password=secret` wherever they stand in `text`.
+pub(crate) fn mask_passwords(text: &str) -> String {
+    let mask_word = |word: &str| {
+        let mut word = word.to_owned();
+        if let Some(user) = word.find("://").map(|at| at + 3)
+            && let Some(end) = word.rfind('@').filter(|&end| end > user)
+            && let Some(colon) = word[user..end].find(':')
+        {
+            word.replace_range(user + colon + 1..end, "***");
+        }
+        if let Some(key) = word.to_ascii_lowercase().find("password=") {
+            word.replace_range(key + "password=".len().., "***");
+        }
+        word
+    };
+    text.split(' ').map(mask_word).collect::<Vec<_>>().join(" ")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_is_one_short_line_without_passwords() {
+        let shown = |text: &str| Cause::new(CauseKind::Failed, text).to_string();
+        assert_eq!(shown("at pg://u:p@ss@h:1/d now"), "at pg://u:***@h:1/d now");
+        assert_eq!(shown("pg://h/d?Password=x y"), "pg://h/d?Password=*** y");
+        assert_eq!(shown("a\nb\u{1b}[0m"), "a b [0m");
+        assert_eq!(shown(&"é".repeat(999)).chars().count(), 400);
+    }
+}

@@ -1,0 +1,149 @@
+//! Getting a connection: tells a busy pool from a database that is gone.
+
+use std::{
+    future::poll_fn,
+    pin::pin,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    task::Poll,
+    time::Duration,
+};
+
+use tokio::time::{Instant, sleep};
+
+use super::{
+    link::Link,
+    probe::within,
+    source::{Miss, Session, Source},
+    trace::Seen,
+    watch::{Tick, Watch},
+};
+use crate::{
+    breaker::{Waiting, jittered},
+    cause::{Cause, CauseKind},
+    circuit::{Millis, millis},
+    error::{BreakerError, Saturation},
+};
+
+const FIRST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+
+pub enum NoConnection {
+    /// It says nothing about the database's health.
+    Refused(BreakerError),
+    Failed(Miss),
+    TimedOut(Cause),
+}
+
+/// `is_bound` is false if the link's probe may still point at another pool than this one.
+pub async fn checkout<P: Source>(
+    link: &Arc<Link>,
+    pool: &P,
+    is_bound: bool,
+    deadline: Option<Instant>,
+) -> Result<P::Connection, NoConnection> {
+    let mut attempt = pin!(checkout_any(link, pool));
+    if let Poll::Ready(result) = poll_fn(|cx| Poll::Ready(attempt.as_mut().poll(cx))).await {
+        return result.map_err(NoConnection::Failed);
+    }
+    let _place = Waiting::join(&link.breaker).map_err(NoConnection::Refused)?;
+    let mut watch = Watch::new(link, deadline);
+    let mut restarts = Restarts { not_before: 0, had_idle: P::MAY_HANG && pool.status().idle > 0 };
+    let result = poll_fn(|cx| {
+        loop {
+            if let Poll::Ready(result) = attempt.as_mut().poll(cx) {
+                return Poll::Ready(result.map_err(NoConnection::Failed));
+            }
+            let tick = std::task::ready!(watch.poll_tick(cx));
+            if let Some(rejection) = link.breaker.late_rejection() {
+                return Poll::Ready(Err(NoConnection::Refused(BreakerError::Rejected(rejection))));
+            }
+            if tick == Tick::Deadline {
+                return Poll::Ready(Err(explain_timeout(link, &watch)));
+            }
+            if !is_bound {
+                link.bind(pool);
+            }
+            watch.mind_quiet();
+            if P::MAY_HANG && restarts.is_due(link, pool, &watch) {
+                attempt.set(checkout_any(link, pool));
+            } else if link.in_use.load(Relaxed) == 0 && watch.quiet() >= watch.waited() {
+                // sqlx retries a refused connect in silence, so only a probe can tell.
+                link.breaker.suspect();
+            }
+        }
+    })
+    .await;
+    watch.end_wait();
+    result
+}
+
+/// Decides when a pool's own checkout is stuck, so that dropping it and starting over is quicker.
+struct Restarts {
+    not_before: Millis,
+    had_idle: bool,
+}
+
+impl Restarts {
+    fn is_due(&mut self, link: &Link, pool: &impl Source, watch: &Watch<'_>) -> bool {
+        let (status, waited) = (pool.status(), watch.waited());
+        // It set out to connect and is still at it, while a connection has come free.
+        if status.idle > 0 && !std::mem::replace(&mut self.had_idle, true) {
+            return true;
+        }
+        // With room in the pool, this is no queue: it hangs on a dead flow.
+        let has_room = status.idle > 0 || status.size < status.max_size || link.in_use.load(Relaxed) == 0;
+        let is_due = has_room && waited >= self.not_before.max(2 * millis(link.patience()));
+        if is_due {
+            // The limit grows, so that a slow connect gets through in the end.
+            *self = Self { not_before: 3 * waited, had_idle: false };
+            if watch.quiet() >= waited {
+                pool.close_idle();
+            }
+        }
+        is_due
+    }
+}
+
+/// When no new connection is to be had, waits for one of those that work.
+async fn checkout_any<P: Source>(link: &Arc<Link>, pool: &P) -> Result<P::Connection, Miss> {
+    let mut pause = FIRST_PAUSE;
+    loop {
+        match pool.checkout(link).await {
+            Err(miss) if miss.others_may_serve && link.has_connections(pool) => {}
+            result => return result,
+        }
+        sleep(jittered(pause)).await;
+        pause = (2 * pause).min(LONGEST_PAUSE);
+    }
+}
+
+fn explain_timeout(link: &Link, watch: &Watch<'_>) -> NoConnection {
+    let (breaker, waited) = (&link.breaker, watch.waited());
+    let is_answering = watch.quiet() < waited;
+    let probe_passed = breaker.now().saturating_sub(breaker.0.probes.passed_at()) <= waited;
+    match breaker.probe_failure() {
+        Some(cause) if !is_answering => NoConnection::TimedOut(cause),
+        _ if is_answering || probe_passed || link.in_use.load(Relaxed) > 0 => {
+            NoConnection::Refused(breaker.saturated(Saturation::PoolBusy))
+        }
+        _ => NoConnection::TimedOut(Cause::timed_out("connecting", Duration::from_millis(waited))),
+    }
+}
+
+/// Pings a connection that has been idle, and marks it dead if it does not answer in time.
+pub async fn passes_check(connection: &mut impl Session) -> bool {
+    let trace = connection.trace().clone();
+    // In case the caller leaves half-way.
+    trace.mark(Seen::DIRTY | Seen::HALTED);
+    match within(trace.link.patience(), "the ping", connection.ping()).await {
+        Ok(()) => trace.unmark(Seen::DIRTY | Seen::HALTED),
+        Err(fault) => {
+            trace.mark(Seen::DEAD);
+            // Whatever muted this one has muted the rest, and each would take as long to find.
+            if fault.cause.kind() == CauseKind::TimedOut {
+                trace.link.retire(trace.epoch);
+            }
+        }
+    }
+    !trace.saw(Seen::DEAD)
+}

@@ -1,0 +1,182 @@
+use std::{
+    error::Error as StdError,
+    sync::{
+        Arc, Mutex,
+        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use super::{
+    deadpool::LastUsed,
+    patience::Patience,
+    probe::DatabaseProbe,
+    source::{Dialer, Source},
+    write_gate::WriteGate,
+};
+use crate::{
+    breaker::{CircuitBreaker, Degradation, lock},
+    circuit::{Millis, Outcome},
+};
+
+/// A connection that has been idle for longer is checked before use.
+pub const TRUSTED_IDLE: Millis = 500;
+/// How long after the last refused write the prober keeps looking for a writable server.
+const READ_ONLY_WATCH: Duration = Duration::from_secs(60);
+const READ_ONLY_RETIRE_GAP: Millis = 1_000;
+/// Longer than the prober's longest pause.
+const PROBER_ACTIVE: Millis = 2_000;
+
+pub type Classifier = dyn Fn(&(dyn StdError + 'static)) -> Option<Outcome> + Send + Sync;
+
+/// All that is known of one database, shared by every pool and call that leads to it.
+pub struct Link {
+    pub breaker: CircuitBreaker,
+    pub patience: Arc<Patience>,
+    pub writes: WriteGate,
+    /// Connections that calls hold, or that are being checked after one.
+    pub in_use: AtomicUsize,
+    pub is_replica: AtomicBool,
+    pub classifier: Mutex<Option<Arc<Classifier>>>,
+    pub last_used: LastUsed,
+    pub probed_at: AtomicU64,
+    /// When a call that wrote nothing last succeeded.
+    read_at: AtomicU64,
+    /// Goes up with each event that makes the existing connections suspect.
+    epoch: AtomicU64,
+    retired_at: AtomicU64,
+    dialer: Mutex<Option<Arc<dyn Dialer>>>,
+    is_bound: AtomicBool,
+}
+
+impl Link {
+    pub fn new(breaker: CircuitBreaker) -> Arc<Self> {
+        Arc::new(Self {
+            breaker,
+            patience: Arc::default(),
+            writes: WriteGate::default(),
+            in_use: 0.into(),
+            is_replica: false.into(),
+            classifier: Mutex::default(),
+            last_used: LastUsed::default(),
+            probed_at: 0.into(),
+            read_at: 0.into(),
+            epoch: 0.into(),
+            retired_at: 0.into(),
+            dialer: Mutex::default(),
+            is_bound: false.into(),
+        })
+    }
+
+    /// Makes `pool` the one whose settings probes use.
+    pub fn bind(self: &Arc<Self>, pool: &impl Source) {
+        let _replaced = lock(&self.dialer).replace(Arc::new(pool.clone()));
+        if !self.is_bound.swap(true, Relaxed) {
+            self.breaker.0.telemetry.pool_limit(pool.status().max_size);
+            if !self.breaker.0.probes.has_check() {
+                self.breaker.set_health_check(DatabaseProbe(Arc::downgrade(self)));
+            }
+        }
+    }
+
+    #[inline]
+    pub fn is_bound(&self) -> bool {
+        self.is_bound.load(Relaxed)
+    }
+
+    pub fn dialer(&self) -> Option<Arc<dyn Dialer>> {
+        lock(&self.dialer).clone()
+    }
+
+    pub fn patience(&self) -> Duration {
+        self.patience.limit(&self.breaker)
+    }
+
+    #[inline]
+    pub fn note_answer(&self) {
+        self.breaker.0.probes.note_answer(self.breaker.now());
+    }
+
+    #[inline]
+    pub fn note_read(&self) {
+        let now = self.breaker.now();
+        if self.read_at.load(Relaxed) < now {
+            self.read_at.store(now, Relaxed);
+        }
+    }
+
+    pub fn has_served_reads_within(&self, time: Millis) -> bool {
+        self.read_at.load(Relaxed) != 0 && self.age(&self.read_at) <= time
+    }
+
+    pub fn has_connections(&self, pool: &dyn Dialer) -> bool {
+        self.in_use.load(Relaxed) > 0 || pool.holds_connections()
+    }
+
+    #[inline]
+    pub fn epoch(&self) -> u64 {
+        self.epoch.load(Relaxed)
+    }
+
+    /// Retires every connection from `epoch` or before. False if that has been done already.
+    pub fn retire(&self, epoch: u64) -> bool {
+        let is_first = self.epoch.compare_exchange(epoch, epoch + 1, Relaxed, Relaxed).is_ok();
+        if is_first && let Some(pool) = self.dialer() {
+            self.retired_at.store(self.breaker.now(), Relaxed);
+            pool.close_idle();
+        }
+        is_first
+    }
+
+    pub fn retire_all(&self) {
+        self.retire(self.epoch());
+    }
+
+    pub fn classify(&self, error: &(dyn StdError + 'static)) -> Option<Outcome> {
+        let classifier = lock(&self.classifier).clone()?;
+        classifier(error)
+    }
+
+    #[inline]
+    pub fn note_write(&self) {
+        self.writes.note_success(self.breaker.now());
+        self.breaker.end_degradation(Degradation::WritesFailing);
+        self.note_writable();
+    }
+
+    #[inline]
+    pub fn note_writable(&self) {
+        if self.breaker.is_degraded(Degradation::ReadOnly) {
+            self.breaker.end_degradation(Degradation::ReadOnly);
+            self.retire_all();
+        }
+    }
+
+    pub fn note_failing_writes(&self) {
+        if !self.is_replica.load(Relaxed) {
+            self.breaker.degrade(Degradation::WritesFailing, self.breaker.settings().window);
+        }
+    }
+
+    pub fn note_read_only(&self) {
+        self.breaker.degrade(Degradation::ReadOnly, READ_ONLY_WATCH);
+        self.breaker.wake_prober();
+    }
+
+    /// A write was refused, and the server has confirmed that it takes none.
+    pub fn note_refused_write(&self) {
+        // Without the prober, only reconnecting can find the server that took over.
+        if !self.is_watching_for_writable() && self.age(&self.retired_at) > READ_ONLY_RETIRE_GAP {
+            self.retire_all();
+        }
+        self.note_read_only();
+    }
+
+    pub fn is_watching_for_writable(&self) -> bool {
+        self.breaker.is_degraded(Degradation::ReadOnly) && self.age(&self.probed_at) < PROBER_ACTIVE
+    }
+
+    fn age(&self, time: &AtomicU64) -> Millis {
+        self.breaker.now().saturating_sub(time.load(Relaxed))
+    }
+}

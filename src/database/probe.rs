@@ -1,0 +1,90 @@
+use std::{
+    sync::{Weak, atomic::Ordering::Relaxed},
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use tokio::time::timeout;
+
+use super::{
+    engine::{Dialect, Fault, FaultKind},
+    link::Link,
+    source::{Dialer, Line},
+};
+use crate::{
+    breaker::{Degradation, HealthCheck},
+    cause::{Cause, CauseKind},
+    error::BoxError,
+};
+
+const GOODBYE_LIMIT: Duration = Duration::from_millis(250);
+
+/// `SELECT 1` on a fresh connection.
+pub struct DatabaseProbe(pub Weak<Link>);
+
+#[async_trait]
+impl HealthCheck for DatabaseProbe {
+    async fn check(&self) -> Result<(), BoxError> {
+        let gone = || Cause::new(CauseKind::Closed, "the database's breaker was dropped");
+        let link = self.0.upgrade().ok_or_else(gone)?;
+        let pool = link.dialer().ok_or_else(gone)?;
+        link.probed_at.store(link.breaker.now(), Relaxed);
+        let Err(cause) = probe(&link, &*pool).await else { return Ok(()) };
+        let is_local = pool.dialect().is_some_and(|dialect| dialect.is_local);
+        match cause.kind() {
+            // A file that is locked is in use, not gone.
+            CauseKind::TimedOut | CauseKind::TooManyConnections if is_local => return Ok(()),
+            // The server is there, and the connections that it has granted keep serving.
+            CauseKind::TooManyConnections | CauseKind::LoginRejected if link.has_connections(&*pool) => {
+                return Ok(());
+            }
+            kind if kind.is_silence() && link.breaker.is_rejecting() => link.retire_all(),
+            _ => {}
+        }
+        Err(cause.into())
+    }
+
+    /// Only a backstop: each step has its own limit.
+    fn time_limit(&self) -> Option<Duration> {
+        self.0.upgrade().map(|link| 4 * link.patience() + GOODBYE_LIMIT)
+    }
+}
+
+async fn probe(link: &Link, pool: &dyn Dialer) -> Result<(), Cause> {
+    let mut line = pool.dial(link).await?;
+    let ask = async {
+        line.probe().await?;
+        if link.breaker.is_degraded(Degradation::ReadOnly)
+            && !is_read_only(&mut *line, pool.dialect()).await?
+        {
+            link.note_writable();
+        }
+        Ok(())
+    };
+    let result = within(link.patience(), "the probe", ask).await;
+    hang_up(line).await;
+    result.or_else(|fault| if fault.kind == FaultKind::Conflict { Ok(()) } else { Err(fault.cause) })
+}
+
+pub async fn is_read_only(line: &mut dyn Line, dialect: Option<&Dialect>) -> Result<bool, Fault> {
+    match dialect.and_then(|dialect| dialect.is_read_only) {
+        Some(sql) => Ok(line.ask(sql).await?.as_deref() == Some("1")),
+        None => Ok(false),
+    }
+}
+
+/// Treats a connection that does not finish `work` within `limit` as lost.
+pub async fn within<T>(
+    limit: Duration,
+    what: &str,
+    work: impl Future<Output = Result<T, Fault>>,
+) -> Result<T, Fault> {
+    timeout(limit, work)
+        .await
+        .unwrap_or_else(|_| Err(Fault { kind: FaultKind::Lost, cause: Cause::timed_out(what, limit) }))
+}
+
+pub async fn hang_up(line: Box<dyn Line>) {
+    // Past the limit, dropping it closes it all the same.
+    let _ = timeout(GOODBYE_LIMIT, line.hang_up()).await;
+}

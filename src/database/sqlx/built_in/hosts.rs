@@ -1,0 +1,136 @@
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use arc_swap::ArcSwap;
+use futures_util::{StreamExt, stream::FuturesUnordered};
+
+use crate::{
+    cause::{Cause, CauseKind},
+    database::{
+        link::Link,
+        probe::{hang_up, is_read_only, within},
+        scrub::in_background,
+        sqlx::{
+            driver::{Engine, Options},
+            user_pool::{LOCAL_LIMIT, connect},
+        },
+    },
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Pool,
+    Probe,
+}
+
+/// The servers that a pool may use, and the one that it is using.
+pub struct Hosts<DB: Engine> {
+    options: ArcSwap<Vec<Options<DB>>>,
+    current: AtomicUsize,
+}
+
+/// A connection, and whether its server is the kind that the pool wants.
+type Reached<DB> = Result<(<DB as sqlx::Database>::Connection, bool), Cause>;
+
+impl<DB: Engine> Hosts<DB> {
+    pub fn new(options: Vec<Options<DB>>) -> Self {
+        Self { options: ArcSwap::from_pointee(options), current: 0.into() }
+    }
+
+    pub fn replace(&self, options: Vec<Options<DB>>) {
+        self.options.store(Arc::new(options));
+    }
+
+    pub fn current(&self) -> Options<DB> {
+        let all = self.options.load();
+        all[self.current.load(Relaxed) % all.len()].clone()
+    }
+
+    /// Connects to the writable server, or to any while none is.
+    pub async fn connect(&self, link: &Link, purpose: Purpose) -> Result<DB::Connection, Cause> {
+        let all = self.options.load_full();
+        let current = self.current.load(Relaxed) % all.len();
+        if let [only] = &all[..] {
+            return Self::open(link, only, purpose).await;
+        }
+        let mut known = None;
+        if purpose == Purpose::Pool {
+            match Self::reach(link, &all[current], purpose).await {
+                Ok((connection, is_wanted)) if is_wanted || link.is_watching_for_writable() => {
+                    return Ok(connection);
+                }
+                reached => known = Some(reached),
+            }
+        }
+        let mut reached = Self::survey(link, &all, current, known, purpose).await;
+        let chosen = choose::<DB>(&reached, current);
+        let result = reached[chosen].take().expect("the survey waits for the current host");
+        for (connection, _) in reached.into_iter().flatten().flatten() {
+            in_background(hang_up(Box::new(connection)));
+        }
+        let (connection, is_wanted) = result?;
+        if self.current.swap(chosen, Relaxed) % all.len() != chosen {
+            tracing::warn!(target: "db_circuit_breaker", service = ?link.breaker.name(), host = chosen, writable = is_wanted, "moved to another host");
+            link.retire_all();
+        }
+        if !is_wanted {
+            link.note_read_only();
+        }
+        Ok(connection)
+    }
+
+    /// Tries all hosts at once, until the current one has a verdict and some host is writable.
+    async fn survey(
+        link: &Link,
+        all: &[Options<DB>],
+        current: usize,
+        known: Option<Reached<DB>>,
+        purpose: Purpose,
+    ) -> Vec<Option<Reached<DB>>> {
+        let mut reached: Vec<_> = all.iter().map(|_| None).collect();
+        reached[current] = known;
+        let reach = |index: usize| async move { (index, Self::reach(link, &all[index], purpose).await) };
+        let mut pending: FuturesUnordered<_> =
+            (0..all.len()).filter(|&i| reached[i].is_none()).map(reach).collect();
+        while let Some((index, result)) = pending.next().await {
+            reached[index] = Some(result);
+            if reached[current].is_some() && reached.iter().any(|host| matches!(host, Some(Ok((_, true))))) {
+                break;
+            }
+        }
+        reached
+    }
+
+    async fn reach(link: &Link, options: &Options<DB>, purpose: Purpose) -> Reached<DB> {
+        let mut connection = Self::open(link, options, purpose).await?;
+        let ask = is_read_only(&mut connection, Some(DB::DIALECT));
+        let read_only = within(link.patience(), "connecting", ask).await.map_err(|fault| fault.cause)?;
+        Ok((connection, !read_only || link.is_replica.load(Relaxed)))
+    }
+
+    async fn open(link: &Link, options: &Options<DB>, purpose: Purpose) -> Result<DB::Connection, Cause> {
+        let (options, limit): (_, Duration) = match purpose {
+            Purpose::Probe => (DB::probe_options(options), link.patience()),
+            Purpose::Pool if DB::DIALECT.is_local => (options.clone(), LOCAL_LIMIT),
+            Purpose::Pool => (options.clone(), 2 * link.patience()),
+        };
+        connect::<DB>(link, options, limit).await
+    }
+}
+
+/// The current host wins every tie, so that two writable servers are never used in turn.
+fn choose<DB: Engine>(reached: &[Option<Reached<DB>>], current: usize) -> usize {
+    let rank = |index: usize| match &reached[index] {
+        Some(Ok((_, true))) => 3,
+        // It is there and may well be the primary, so a standby is no better.
+        Some(Err(cause)) if index == current && cause.kind() == CauseKind::TooManyConnections => 2,
+        Some(Ok((_, false))) => 1,
+        _ => 0,
+    };
+    (0..reached.len()).rev().max_by_key(|&index| (rank(index), index == current)).unwrap_or(current)
+}

@@ -1,0 +1,140 @@
+//! The application's own `sqlx::Pool`.
+
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use futures_util::{FutureExt, future::BoxFuture};
+use sqlx::{ConnectOptions, Pool, pool::PoolConnection};
+use sqlx_core::transaction::TransactionManager;
+use tokio::time::timeout;
+
+use super::{
+    conn::{Conn, Lease, lower_depth},
+    driver::{Engine, Options, refusal},
+};
+use crate::{
+    cause::{Cause, CauseKind},
+    database::{
+        engine::Dialect,
+        link::Link,
+        scrub::{self, in_background, scrub},
+        source::{Dialer, Line, Miss, PoolStatus, Source},
+        trace::{Seen, Trace},
+    },
+};
+
+/// Closing a connection may destroy an in-memory database, and a file cannot go silent, so a
+/// local connection gets this long to finish what it is doing.
+pub const LOCAL_LIMIT: Duration = Duration::from_secs(60);
+
+impl<DB: Engine> Source for Pool<DB> {
+    type Connection = Conn<DB>;
+    const MAY_HANG: bool = !DB::DIALECT.is_local;
+
+    async fn checkout(&self, link: &Arc<Link>) -> Result<Conn<DB>, Miss> {
+        loop {
+            let acquired = match DB::DIALECT.is_local {
+                true => Unstoppable(Some(self.acquire().boxed())).finish().await,
+                false => self.acquire().await,
+            };
+            match acquired {
+                Ok(connection) => {
+                    return Ok(Conn::new(Lease::User(connection), Trace::new(link, link.epoch(), None)));
+                }
+                // It hides its cause. The probe finds that, and the deadline ends the wait.
+                Err(sqlx::Error::PoolTimedOut) => link.breaker.suspect(),
+                Err(error) => {
+                    let cause = refusal::<DB>(&error);
+                    return Err(Miss { others_may_serve: cause.kind() != CauseKind::Closed, ..cause.into() });
+                }
+            }
+        }
+    }
+}
+
+/// An acquire that is finished in the background if its caller leaves, since sqlx closes the
+/// connection that a dropped one was checking.
+struct Unstoppable<DB: Engine>(Option<BoxFuture<'static, sqlx::Result<PoolConnection<DB>>>>);
+
+impl<DB: Engine> Unstoppable<DB> {
+    async fn finish(mut self) -> sqlx::Result<PoolConnection<DB>> {
+        let result = self.0.as_mut().expect("it is emptied only below").await;
+        self.0 = None;
+        result
+    }
+}
+
+impl<DB: Engine> Drop for Unstoppable<DB> {
+    fn drop(&mut self) {
+        if let Some(acquire) = self.0.take() {
+            in_background(acquire.map(drop));
+        }
+    }
+}
+
+#[async_trait]
+impl<DB: Engine> Dialer for Pool<DB> {
+    async fn dial(&self, link: &Link) -> Result<Box<dyn Line>, Cause> {
+        Ok(Box::new(connect::<DB>(link, DB::probe_options(&self.connect_options()), link.patience()).await?))
+    }
+
+    fn status(&self) -> PoolStatus {
+        let max_size = self.options().get_max_connections() as usize;
+        PoolStatus { max_size, size: self.size() as usize, idle: self.num_idle() }
+    }
+
+    fn close_idle(&self) {
+        // Bounded, since a pool with a minimum size refills itself.
+        for connection in (0..self.num_idle()).map_while(|_| self.try_acquire()) {
+            drop(connection.detach());
+        }
+    }
+
+    fn dialect(&self) -> Option<&'static Dialect> {
+        Some(DB::DIALECT)
+    }
+}
+
+pub async fn connect<DB: Engine>(
+    link: &Link,
+    options: Options<DB>,
+    limit: Duration,
+) -> Result<DB::Connection, Cause> {
+    let connect = async move { options.connect().await.map_err(|error| refusal::<DB>(&error)) };
+    link.patience.connect(limit, Box::pin(connect)).await
+}
+
+/// Scrubs a connection, and checks that sqlx holds no savepoint that the server has forgotten.
+pub async fn scrub_sqlx<DB: Engine>(raw: &mut DB::Connection, trace: &Trace) -> bool {
+    scrub(raw, DB::DIALECT, trace).await
+        && (DB::DIALECT.is_local || DB::TransactionManager::get_transaction_depth(raw) <= 1)
+}
+
+pub fn release<DB: Engine>(connection: PoolConnection<DB>, trace: Arc<Trace>) {
+    let mut connection = CloseOnDrop(Some(connection));
+    if trace.saw(Seen::DEAD) || trace.is_retired() && !DB::DIALECT.is_local {
+        return;
+    }
+    in_background(async move {
+        let Some(raw) = &mut connection.0 else { return };
+        let limit = |remote| if DB::DIALECT.is_local { LOCAL_LIMIT } else { remote };
+        if !trace.is_clean()
+            && timeout(limit(scrub::time_limit(&trace)), scrub_sqlx::<DB>(raw, &trace)).await != Ok(true)
+        {
+            return;
+        }
+        lower_depth::<DB>(raw);
+        // Left to itself, sqlx pings here with no time limit, and a mute socket keeps its slot.
+        let returning = raw.return_to_pool();
+        drop(connection.0.take());
+        let _ = timeout(limit(2 * trace.link.patience()), returning).await;
+    });
+}
+
+struct CloseOnDrop<DB: Engine>(Option<PoolConnection<DB>>);
+
+impl<DB: Engine> Drop for CloseOnDrop<DB> {
+    fn drop(&mut self) {
+        drop(self.0.take().map(PoolConnection::detach));
+    }
+}

@@ -1,0 +1,288 @@
+use std::{any::Any, error::Error as StdError, fmt, sync::Arc, time::Duration};
+
+use crate::cause::{Cause, CauseKind, chain};
+
+/// Any error, as returned by a [`HealthCheck`](crate::HealthCheck).
+pub type BoxError = Box<dyn StdError + Send + Sync>;
+
+/// How a guarded call can fail.
+#[derive(Debug)]
+pub enum Error<E> {
+    /// The call ran and returned this error of its own, which is passed on intact.
+    Call(E),
+    /// The breaker refused the call or could not see it through.
+    Breaker(BreakerError),
+}
+
+/// A call that the breaker refused or could not see through.
+///
+/// The variant says what became of the work. Only after
+/// [`OutcomeUnknown`](Self::OutcomeUnknown) may it have been applied.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum BreakerError {
+    /// The circuit is open or out of trial slots. The call did not start.
+    #[error(transparent)]
+    Rejected(Rejection),
+    /// The dependency is up, but this process has no room for the call. Nothing was applied.
+    #[error("saturated: {0}")]
+    Saturated(Saturation),
+    /// The dependency could not be reached or did not answer in time. Nothing was applied.
+    #[error("unavailable: {0}")]
+    Unavailable(Cause),
+    /// The transaction was rolled back although the caller did not ask for that.
+    #[error("the transaction was rolled back: {0}")]
+    RolledBack(Cause),
+    /// The work was sent and no verdict came back. It may or may not have been applied.
+    #[error("outcome unknown: {0}")]
+    OutcomeUnknown(Cause),
+}
+
+/// The limit that a [saturated](BreakerError::Saturated) call ran into.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Saturation {
+    /// `max_concurrent_calls` calls are running.
+    #[error("max_concurrent_calls was reached")]
+    ConcurrencyLimit,
+    /// `max_waiting` callers are waiting already.
+    #[error("max_waiting callers are waiting already")]
+    TooManyWaiting,
+    /// Every connection stayed in use until the deadline.
+    #[error("every connection of the pool stayed in use until the deadline")]
+    PoolBusy,
+    /// Writes are hanging, so they are held to half of the pool to leave room for reads.
+    #[error("writes are hanging and already hold half of the pool")]
+    WritesStalled,
+}
+
+/// The stable code of a rejection or a health signal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
+pub enum Code {
+    /// SVC001: rejected, because the circuit is open.
+    #[cfg_attr(feature = "serde", serde(rename = "SVC001"))]
+    Open,
+    /// SVC002: rejected, because the circuit is half-open and the trial slots are taken.
+    #[cfg_attr(feature = "serde", serde(rename = "SVC002"))]
+    TrialsTaken,
+    /// SVC003: a health check failed.
+    #[cfg_attr(feature = "serde", serde(rename = "SVC003"))]
+    HealthCheckFailed,
+    /// SVC004: recovering, slow, read-only, or answering from a fallback.
+    #[cfg_attr(feature = "serde", serde(rename = "SVC004"))]
+    Degraded,
+}
+
+impl Code {
+    /// `"SVC001"` to `"SVC004"`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Open => "SVC001",
+            Self::TrialsTaken => "SVC002",
+            Self::HealthCheckFailed => "SVC003",
+            Self::Degraded => "SVC004",
+        }
+    }
+}
+
+impl fmt::Display for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+/// What all rejections of one outage share. Aligned so that each thread's copy has a reference
+/// count on a cache line of its own.
+#[derive(Clone, Debug)]
+#[repr(align(64))]
+pub(crate) struct Outage {
+    pub breaker: Arc<str>,
+    pub cause: Option<Cause>,
+}
+
+/// A call that the circuit did not let through.
+#[derive(Clone, Debug, thiserror::Error)]
+pub struct Rejection {
+    pub(crate) code: Code,
+    pub(crate) retry_after_ms: u32,
+    pub(crate) outage: Arc<Outage>,
+}
+
+impl Rejection {
+    /// [`Code::Open`] or [`Code::TrialsTaken`].
+    pub fn code(&self) -> Code {
+        self.code
+    }
+
+    /// The name of the breaker.
+    pub fn breaker(&self) -> &str {
+        &self.outage.breaker
+    }
+
+    /// How soon a call may be let through again.
+    pub fn retry_after(&self) -> Duration {
+        Duration::from_millis(self.retry_after_ms.into())
+    }
+
+    /// The most recent failure of a call or a probe.
+    pub fn last_cause(&self) -> Option<&Cause> {
+        self.outage.cause.as_ref()
+    }
+}
+
+impl fmt::Display for Rejection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let state = match self.code {
+            Code::TrialsTaken => "half-open and its trial slots are taken",
+            _ => "open",
+        };
+        let (code, name, wait) = (self.code, self.breaker(), self.retry_after());
+        write!(f, "{code}: circuit {name:?} is {state}, retry after {wait:?}")?;
+        self.last_cause().map_or(Ok(()), |cause| write!(f, " (last cause: {cause})"))
+    }
+}
+
+impl BreakerError {
+    /// Finds a breaker's error anywhere in an error chain, such as inside an `sqlx::Error`, a
+    /// `reqwest_middleware::Error` or an application's own error.
+    pub fn find<'a>(error: &'a (dyn StdError + 'static)) -> Option<&'a Self> {
+        chain(error).find_map(|error| error.downcast_ref())
+    }
+
+    /// The rejection, if the circuit did not let the call through.
+    pub fn rejection(&self) -> Option<&Rejection> {
+        match self {
+            Self::Rejected(rejection) => Some(rejection),
+            _ => None,
+        }
+    }
+
+    /// The failure behind this error.
+    pub fn cause(&self) -> Option<&Cause> {
+        match self {
+            Self::Rejected(rejection) => rejection.last_cause(),
+            Self::Saturated(_) => None,
+            Self::Unavailable(cause) | Self::RolledBack(cause) | Self::OutcomeUnknown(cause) => Some(cause),
+        }
+    }
+
+    /// Whether the work may have been applied.
+    pub fn is_outcome_unknown(&self) -> bool {
+        matches!(self, Self::OutcomeUnknown(_))
+    }
+
+    /// Whether this call started and then ran out of time.
+    pub fn is_timeout(&self) -> bool {
+        self.rejection().is_none() && self.cause().is_some_and(|c| c.kind() == CauseKind::TimedOut)
+    }
+}
+
+impl<E> Error<E> {
+    /// The breaker's error, unless the call failed on its own.
+    pub fn breaker_error(&self) -> Option<&BreakerError> {
+        match self {
+            Self::Breaker(error) => Some(error),
+            Self::Call(_) => None,
+        }
+    }
+
+    /// The call's own error, if that is what this is.
+    pub fn call_error(&self) -> Option<&E> {
+        match self {
+            Self::Call(error) => Some(error),
+            Self::Breaker(_) => None,
+        }
+    }
+
+    /// The rejection, if the circuit did not let the call through.
+    pub fn rejection(&self) -> Option<&Rejection> {
+        self.breaker_error()?.rejection()
+    }
+
+    /// Whether the work may have been applied although no verdict came back.
+    pub fn is_outcome_unknown(&self) -> bool {
+        self.breaker_error().is_some_and(BreakerError::is_outcome_unknown)
+    }
+
+    /// Folds both cases into the call's own error type, such as `anyhow::Error` or `sqlx::Error`.
+    pub fn flatten(self) -> E
+    where
+        E: From<BreakerError>,
+    {
+        match self {
+            Self::Call(error) => error,
+            Self::Breaker(error) => error.into(),
+        }
+    }
+}
+
+impl<E> From<BreakerError> for Error<E> {
+    fn from(error: BreakerError) -> Self {
+        Self::Breaker(error)
+    }
+}
+
+impl<E: fmt::Display> fmt::Display for Error<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Call(error) => error.fmt(f),
+            Self::Breaker(error) => error.fmt(f),
+        }
+    }
+}
+
+// `E: Error` would shut out `anyhow::Error`, and with it `?` on a guarded call that returns one.
+// The price is that `source` can reach only the error types that are known here.
+impl<E: fmt::Debug + fmt::Display + 'static> StdError for Error<E> {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        let error: &dyn Any = match self {
+            Self::Breaker(error) => return Some(error),
+            Self::Call(error) => error,
+        };
+        fn known<T: StdError + 'static>(error: &dyn Any) -> Option<&(dyn StdError + 'static)> {
+            Some(error.downcast_ref::<T>()?)
+        }
+        let source = known::<std::io::Error>(error)
+            .or_else(|| Some(error.downcast_ref::<anyhow::Error>()?.as_ref()))
+            .or_else(|| Some(&**error.downcast_ref::<BoxError>()?));
+        #[cfg(feature = "_sqlx")]
+        let source = source.or_else(|| known::<sqlx::Error>(error));
+        #[cfg(feature = "deadpool-postgres")]
+        let source = source.or_else(|| known::<deadpool_postgres::tokio_postgres::Error>(error));
+        #[cfg(feature = "reqwest")]
+        let source = source.or_else(|| known::<reqwest::Error>(error));
+        source
+    }
+}
+
+/// A setting that cannot be used.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("invalid {key}: {problem}")]
+pub struct ConfigError {
+    pub(crate) key: String,
+    pub(crate) problem: String,
+}
+
+impl ConfigError {
+    pub(crate) fn new(key: impl fmt::Display, problem: impl fmt::Display) -> Self {
+        Self { key: key.to_string(), problem: problem.to_string() }
+    }
+
+    pub(crate) fn unless_within<T: PartialOrd + fmt::Debug>(
+        key: &str,
+        value: T,
+        range: std::ops::RangeInclusive<T>,
+    ) -> Result<(), Self> {
+        if range.contains(&value) {
+            return Ok(());
+        }
+        let (low, high) = range.into_inner();
+        Err(Self::new(key, format_args!("{value:?} is outside {low:?} to {high:?}")))
+    }
+
+    /// The setting at fault.
+    pub fn key(&self) -> &str {
+        &self.key
+    }
+}

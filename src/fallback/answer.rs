@@ -1,0 +1,44 @@
+use std::{fmt, time::Duration};
+
+/// The result of a read that may have fallen back.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Answer<T> {
+    /// What was read.
+    pub value: T,
+    /// Where it came from.
+    pub source: Source,
+    /// The most that it can be out of date: zero from the primary, `None` for a default.
+    pub age: Option<Duration>,
+}
+
+impl<T> Answer<T> {
+    /// Whether anything but the primary answered.
+    pub fn is_degraded(&self) -> bool {
+        self.source != Source::Primary
+    }
+}
+
+/// Where an [`Answer`] came from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Source {
+    /// The guarded dependency.
+    Primary,
+    /// A replica within its lag limit.
+    Replica,
+    /// The last good value.
+    LastGood,
+    /// The caller's default.
+    Default,
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Primary => "primary",
+            Self::Replica => "replica",
+            Self::LastGood => "last-good",
+            Self::Default => "default",
+        })
+    }
+}

@@ -1,0 +1,216 @@
+use std::{fmt::Display, hash::Hash, pin::pin, time::Duration};
+
+use tokio::time::{Instant, sleep, timeout};
+
+use super::{Answer, LastGood, Source, last_good::Reader};
+use crate::{
+    breaker::{CircuitBreaker, Degradation, any_error_fails},
+    cause::Cause,
+    circuit::Outcome,
+    error::{BreakerError, Error},
+    retry::{Call, CallOptions},
+};
+
+/// A read with fallbacks, tried in this order: the primary, a replica, the last good value, a
+/// default. They answer only when the primary is unavailable, never for a wrong query.
+///
+/// Start one with `fallback()` on a [`CircuitBreaker`] or on a guarded pool.
+#[must_use]
+#[derive(Debug)]
+pub struct Fallback<'a, Primary, V, K = ()> {
+    pub(crate) primary: Primary,
+    pub(crate) plan: Plan<'a, V, K>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Plan<'a, V, K> {
+    cache: Option<(&'a LastGood<K, V>, K)>,
+    default: Option<V>,
+    patience: Option<Duration>,
+}
+
+pub(crate) enum Unanswered<E> {
+    Unavailable(Error<E>),
+    /// The dependency answered, and the answer is this error.
+    Definite(Error<E>),
+}
+
+impl<'a, Primary, V> Fallback<'a, Primary, V> {
+    pub(crate) fn new(primary: Primary) -> Self {
+        Self { primary, plan: Plan { cache: None, default: None, patience: None } }
+    }
+
+    /// Keeps each good answer in `cache` under `key`, and falls back to it. Reads of one key load
+    /// one at a time and share their results.
+    pub fn last_good<K>(self, cache: &'a LastGood<K, V>, key: K) -> Fallback<'a, Primary, V, K> {
+        let Plan { default, patience, .. } = self.plan;
+        Fallback { primary: self.primary, plan: Plan { cache: Some((cache, key)), default, patience } }
+    }
+}
+
+impl<Primary, V, K> Fallback<'_, Primary, V, K> {
+    /// Answers with `value` when nothing else can.
+    pub fn or(mut self, value: V) -> Self {
+        self.plan.default = Some(value);
+        self
+    }
+
+    /// Falls back once the primary has taken this long. If no fallback has an answer, the read
+    /// goes on waiting for the primary.
+    pub fn after(mut self, wait: Duration) -> Self {
+        self.plan.patience = Some(wait);
+        self
+    }
+}
+
+impl<V: Clone, K: Hash + Eq + Clone> Fallback<'_, Call<'_>, V, K> {
+    /// Runs `read` as [`CircuitBreaker::execute`] does, falling back on any error.
+    pub async fn execute<E: Display>(
+        self,
+        read: impl Future<Output = Result<V, E>>,
+    ) -> Result<Answer<V>, Error<E>> {
+        self.execute_with(any_error_fails, read).await
+    }
+
+    /// Like [`execute`](Self::execute), falling back only on what `classify` calls a failure.
+    pub async fn execute_with<E: Display>(
+        self,
+        classify: impl FnOnce(&Result<V, E>) -> Outcome,
+        read: impl Future<Output = Result<V, E>>,
+    ) -> Result<Answer<V>, Error<E>> {
+        let call = self.primary;
+        let primary = async |options| {
+            let mut outcome = Outcome::Failure;
+            let remember = |result: &Result<V, E>| {
+                outcome = classify(result);
+                outcome
+            };
+            let result = Call { options, ..call }.execute_with(remember, read).await;
+            result.map_err(|error| match outcome {
+                Outcome::Failure => Unanswered::Unavailable(error),
+                _ => Unanswered::Definite(error),
+            })
+        };
+        self.plan.resolve(call.breaker, call.options, primary, async { None }).await
+    }
+}
+
+impl<V: Clone, K: Hash + Eq + Clone> Plan<'_, V, K> {
+    /// `replica` gives `None` if it cannot answer, and otherwise its answer with its age.
+    pub async fn resolve<E, F: Future<Output = Result<V, Unanswered<E>>>>(
+        mut self,
+        breaker: &CircuitBreaker,
+        options: CallOptions,
+        primary: impl FnOnce(CallOptions) -> F,
+        replica: impl Future<Output = Option<(Result<V, E>, Duration)>>,
+    ) -> Result<Answer<V>, Error<E>> {
+        let reader = self.cache.take().map(|(cache, key)| cache.reader(key));
+        let reader = reader.as_ref();
+        let mut primary = pin!(load(reader, options.limit(breaker), options, primary));
+        let patience = async {
+            match self.patience {
+                Some(wait) => sleep(wait).await,
+                None => std::future::pending().await,
+            }
+        };
+        let fresh = |value| Answer { value, source: Source::Primary, age: Some(Duration::ZERO) };
+        let failure = tokio::select! {
+            biased;
+            result = &mut primary => match result {
+                Ok(value) => return Ok(fresh(value)),
+                Err(Unanswered::Definite(error)) => return Err(error),
+                Err(Unanswered::Unavailable(error)) => Some(error),
+            },
+            () = patience => None,
+        };
+        // A slow replica must not hide an answer that the primary has by now.
+        let mut substitute = pin!(substitute(reader, replica, self.default));
+        let mut failure = failure;
+        let answer = loop {
+            tokio::select! {
+                biased;
+                result = &mut primary, if failure.is_none() => match result {
+                    Ok(value) => return Ok(fresh(value)),
+                    Err(Unanswered::Definite(error)) => return Err(error),
+                    Err(Unanswered::Unavailable(error)) => failure = Some(error),
+                },
+                answer = &mut substitute => break answer.map_err(Error::Call)?,
+            }
+        };
+        match (answer, failure) {
+            (Some(answer), _) => {
+                breaker.0.counters.fallbacks.bump();
+                breaker.0.telemetry.fallback(answer.source);
+                breaker.degrade(Degradation::Fallback, breaker.settings().window);
+                Ok(answer)
+            }
+            (None, Some(error)) => Err(error),
+            (None, None) => {
+                primary.await.map(fresh).map_err(|(Unanswered::Definite(e) | Unanswered::Unavailable(e))| e)
+            }
+        }
+    }
+}
+
+/// Reads from the primary, one load at a time per key, and keeps the cache in step with it.
+async fn load<K: Hash + Eq + Clone, V: Clone, E, F: Future<Output = Result<V, Unanswered<E>>>>(
+    reader: Option<&Reader<'_, K, V>>,
+    limit: Option<Duration>,
+    options: CallOptions,
+    primary: impl FnOnce(CallOptions) -> F,
+) -> Result<V, Unanswered<E>> {
+    let Some(reader) = reader else { return primary(options).await };
+    let arrived = Instant::now();
+    let turn = match timeout(limit.unwrap_or(Duration::MAX), reader.take_turn()).await {
+        Ok(Ok(turn)) => turn,
+        Ok(Err(shared)) => return Ok(V::clone(&shared)),
+        Err(_) => {
+            let cause = Cause::timed_out("waiting for another read of the same key", arrived.elapsed());
+            return Err(Unanswered::Unavailable(BreakerError::Unavailable(cause).into()));
+        }
+    };
+    let remaining = limit.map(|limit| limit.saturating_sub(arrived.elapsed()));
+    let result = primary(CallOptions { deadline: Some(remaining), ..options }).await;
+    match &result {
+        Ok(value) => reader.store(&turn, value.clone()),
+        // A definite "no" outdates the earlier "yes".
+        Err(Unanswered::Definite(_)) => reader.forget(),
+        Err(Unanswered::Unavailable(_)) => {}
+    }
+    result
+}
+
+async fn substitute<K: Hash + Eq + Clone, V: Clone, E>(
+    reader: Option<&Reader<'_, K, V>>,
+    replica: impl Future<Output = Option<(Result<V, E>, Duration)>>,
+    default: Option<V>,
+) -> Result<Option<Answer<V>>, E> {
+    if let Some((result, age)) = replica.await {
+        if let Some(reader) = reader {
+            reader.supersede(result.as_ref().ok().cloned(), age);
+        }
+        return result.map(|value| Some(Answer { value, source: Source::Replica, age: Some(age) }));
+    }
+    Ok(match reader.and_then(Reader::last_good) {
+        Some((value, age)) => {
+            Some(Answer { value: V::clone(&value), source: Source::LastGood, age: Some(age) })
+        }
+        None => default.map(|value| Answer { value, source: Source::Default, age: None }),
+    })
+}
+
+impl CircuitBreaker {
+    /// Starts a read that falls back when the dependency is unavailable.
+    ///
+    /// ```
+    /// # use db_circuit_breaker::*;
+    /// # #[tokio::main] async fn main() -> Result<(), BoxError> {
+    /// let breaker = CircuitBreaker::new("rates", CircuitBreakerConfig::default())?;
+    /// let rate = breaker.fallback().or(1.0).execute(async { Err("timed out") }).await?;
+    /// assert_eq!((rate.value, rate.source), (1.0, Source::Default));
+    /// # Ok(()) }
+    /// ```
+    pub fn fallback<V>(&self) -> Fallback<'_, Call<'_>, V> {
+        Fallback::new(self.with_options())
+    }
+}

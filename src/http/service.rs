@@ -1,0 +1,130 @@
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, Waker, ready},
+};
+
+use axum::{
+    http::Request,
+    response::{IntoResponse, Response},
+};
+use pin_project_lite::pin_project;
+use tower_service::Service;
+
+use super::{layer::Routing, problem::FromBreaker};
+use crate::{
+    breaker::{CircuitBreaker, Permit, Timer},
+    cause::{Cause, CauseKind},
+    error::BreakerError,
+};
+
+/// The service that a [`CircuitBreakerLayer`](super::CircuitBreakerLayer) makes.
+///
+/// It is always ready, since which breaker applies depends on the request. An admitted request
+/// waits for the inner service in its own future; `max_concurrent_calls` bounds how many do.
+#[derive(Clone, Debug)]
+pub struct CircuitBreakerService<S> {
+    pub(super) inner: S,
+    pub(super) routing: Arc<Routing>,
+}
+
+impl<S, B> Service<Request<B>> for CircuitBreakerService<S>
+where
+    S: Service<Request<B>, Response: IntoResponse> + Clone,
+{
+    type Response = Response;
+    type Error = S::Error;
+    type Future = ResponseFuture<S, B>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request<B>) -> Self::Future {
+        let permit = Permit::request(self.routing.breaker_for(request.extensions()));
+        let stage = match permit
+            .is_ok()
+            .then(|| self.inner.poll_ready(&mut Context::from_waker(Waker::noop())))
+        {
+            Some(Poll::Ready(Ok(()))) => Stage::Called { future: self.inner.call(request) },
+            Some(Poll::Ready(Err(error))) => Stage::NotCalled { error: Some(error) },
+            None => Stage::NotCalled { error: None },
+            // The service that was polled may hold a place in a queue, so the clone stays behind.
+            Some(Poll::Pending) => {
+                let clone = self.inner.clone();
+                Stage::Waiting { call: Some(Box::new((std::mem::replace(&mut self.inner, clone), request))) }
+            }
+        };
+        ResponseFuture { permit, stage, timer: Timer::default() }
+    }
+}
+
+pin_project! {
+    #[project = StageProjection]
+    enum Stage<S, B> where S: Service<Request<B>> {
+        NotCalled { error: Option<S::Error> },
+        Waiting { call: Option<Box<(S, Request<B>)>> },
+        Called { #[pin] future: S::Future },
+    }
+}
+
+pin_project! {
+    /// The response of a [`CircuitBreakerService`]. Dropping it counts as ignored.
+    pub struct ResponseFuture<S, B> where S: Service<Request<B>> {
+        permit: Result<Permit<CircuitBreaker>, BreakerError>,
+        #[pin]
+        stage: Stage<S, B>,
+        #[pin]
+        timer: Timer,
+    }
+}
+
+impl<S: Service<Request<B>>, B> Future for Stage<S, B> {
+    type Output = Result<S::Response, S::Error>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        const FINISHED: &str = "a finished future is not polled";
+        loop {
+            match self.as_mut().project() {
+                StageProjection::Called { future } => return future.poll(cx),
+                StageProjection::NotCalled { error } => {
+                    return Poll::Ready(Err(error.take().expect(FINISHED)));
+                }
+                StageProjection::Waiting { call } => {
+                    ready!(call.as_mut().expect(FINISHED).0.poll_ready(cx))?;
+                    let (mut service, request) = *call.take().expect(FINISHED);
+                    self.set(Stage::Called { future: service.call(request) });
+                }
+            }
+        }
+    }
+}
+
+impl<S: Service<Request<B>, Response: IntoResponse>, B> Future for ResponseFuture<S, B> {
+    type Output = Result<Response, S::Error>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut this = self.project();
+        let permit = match this.permit {
+            Ok(permit) => permit,
+            Err(refusal) => return Poll::Ready(Ok((&*refusal).into_response())),
+        };
+        let result = match ready!(
+            permit.poll_call(cx, this.stage.as_mut(), this.timer.as_mut(), |b| b.settings().deadline)
+        ) {
+            Ok(result) => result.map(IntoResponse::into_response),
+            Err(BreakerError::OutcomeUnknown(cause)) if matches!(*this.stage, Stage::Waiting { .. }) => {
+                return Poll::Ready(Ok(BreakerError::Unavailable(cause).into_response()));
+            }
+            Err(timeout) => return Poll::Ready(Ok(timeout.into_response())),
+        };
+        let took = this.timer.elapsed();
+        match &result {
+            Ok(response) if !response.status().is_server_error() => permit.succeed(took),
+            Ok(response) if response.extensions().get::<FromBreaker>().is_some() => {}
+            Ok(response) => permit.fail(Cause::new(CauseKind::Failed, response.status()), took),
+            Err(_) => permit.fail(Cause::new(CauseKind::Failed, "the service returned an error"), took),
+        }
+        Poll::Ready(result)
+    }
+}

@@ -1,0 +1,57 @@
+//! x
+#![forbid(unsafe_code)]
+
+mod breaker;
+mod cause;
+mod circuit;
+#[cfg(feature = "deadpool")]
+mod database;
+mod error;
+mod fallback;
+#[cfg(any(feature = "axum", feature = "reqwest"))]
+mod http;
+mod manager;
+mod retry;
+#[cfg(feature = "store")]
+mod store;
+
+pub use async_trait::async_trait;
+
+#[cfg(feature = "deadpool-postgres")]
+pub use crate::database::PgClient;
+#[cfg(feature = "deadpool")]
+pub use crate::database::{
+    AdaptedConnection, AdaptedPool, CallError, DatabaseCircuitBreaker, DatabasePool, DatabaseRead,
+    DeadpoolAdapter, Guarded, Isolation, PoolStatus, Replica,
+};
+#[cfg(feature = "_sqlx")]
+pub use crate::database::{
+    BuiltIn, Conn, Engine, GuardedPool, GuardedPoolBuilder, PoolConnection, RawConnection, Transaction,
+};
+#[cfg(feature = "reqwest")]
+pub use crate::http::HttpClientCircuitBreaker;
+#[cfg(feature = "axum")]
+pub use crate::http::{CircuitBreakerLayer, CircuitBreakerService, ResponseFuture, health_routes};
+#[cfg(feature = "settings")]
+pub use crate::manager::{ServiceSettings, Setting, Settings, parse_duration};
+#[cfg(feature = "redis")]
+pub use crate::store::RedisStore;
+#[cfg(all(feature = "store", any(feature = "postgres", feature = "sqlite")))]
+pub use crate::store::SqlStore;
+#[cfg(feature = "store")]
+pub use crate::store::{
+    Action, Author, Command, Fleet, Instance, Listing, MemoryStore, Record, RecordKind, ServiceRecord,
+    StateStore, StoreError,
+};
+pub use crate::{
+    breaker::{
+        CircuitBreaker, Clock, Degradation, Event, Events, Health, HealthCheck, HealthStatus, Metrics, Mode,
+        Permit,
+    },
+    cause::{Cause, CauseKind},
+    circuit::{CircuitBreakerConfig, CircuitState, Outcome, Reason},
+    error::{BoxError, BreakerError, Code, ConfigError, Error, Rejection, Saturation},
+    fallback::{Answer, Fallback, LastGood, Source},
+    manager::{CircuitBreakerManager, HealthReport, ServiceStatus, Statistics},
+    retry::Call,
+};

@@ -1,0 +1,113 @@
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
+
+use crate::{
+    breaker::{CircuitBreaker, Mode, coarse_now},
+    circuit::{CircuitState, Millis},
+};
+
+/// An open breaker counts as in use for this long after its last call.
+const IN_USE: Millis = 60_000;
+/// A registry in which nothing could be evicted is not searched again for this long.
+const FULL_PAUSE: Millis = 1_000;
+
+/// How a breaker came to be in the registry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// A call named it. It may be evicted.
+    Call,
+    /// The same, but its name is a host's, which public reports leave out.
+    #[cfg_attr(not(feature = "reqwest"), expect(dead_code))]
+    Host,
+    Configured,
+    Registered,
+}
+
+#[derive(Debug)]
+pub struct Entry {
+    pub breaker: CircuitBreaker,
+    pub origin: Origin,
+    used_at: AtomicU64,
+}
+
+impl Entry {
+    pub fn new(breaker: CircuitBreaker, origin: Origin) -> Self {
+        Self { breaker, origin, used_at: coarse_now().into() }
+    }
+
+    #[inline]
+    pub fn touch(&self) -> CircuitBreaker {
+        let now = coarse_now();
+        if self.used_at.load(Relaxed) != now {
+            self.used_at.store(now, Relaxed);
+        }
+        self.breaker.clone()
+    }
+
+    pub fn is_on_demand(&self) -> bool {
+        matches!(self.origin, Origin::Call | Origin::Host)
+    }
+
+    /// For how long it has been idle, if it may be evicted.
+    fn evictable_idle(&self, now: Millis) -> Option<Millis> {
+        let idle = now.saturating_sub(self.used_at.load(Relaxed));
+        let is_held = Arc::strong_count(&self.breaker.0) > 1 || self.breaker.0.probes.has_check();
+        let is_guarding = self.breaker.circuit().state() != CircuitState::Closed && idle < IN_USE;
+        (self.is_on_demand() && !is_held && !is_guarding && self.breaker.mode() == Mode::Automatic)
+            .then_some(idle)
+    }
+}
+
+#[derive(Debug)]
+pub struct Registry {
+    pub entries: HashMap<Box<str>, Entry>,
+    pub capacity: usize,
+    pub idle_limit: Millis,
+    swept_at: Millis,
+    full_until: Millis,
+}
+
+impl Registry {
+    pub fn new(capacity: usize, idle_limit: Millis) -> Self {
+        Self { entries: HashMap::new(), capacity, idle_limit, swept_at: 0, full_until: 0 }
+    }
+
+    pub fn is_sweep_due(&self) -> bool {
+        coarse_now().saturating_sub(self.swept_at) > self.idle_limit / 4
+    }
+
+    pub fn sweep(&mut self) {
+        let now = coarse_now();
+        self.swept_at = now;
+        self.entries.retain(|_, entry| entry.evictable_idle(now).is_none_or(|idle| idle < self.idle_limit));
+    }
+
+    /// Says whether there is room for one more, having evicted what it takes.
+    pub fn make_room(&mut self) -> bool {
+        if self.is_sweep_due() {
+            self.sweep();
+        }
+        let now = coarse_now();
+        if self.entries.len() >= self.capacity && now >= self.full_until {
+            // A tenth at a time, so that the search costs each insertion a constant.
+            let wanted = self.entries.len() - self.capacity + self.capacity.div_ceil(10);
+            let mut idle: Vec<_> =
+                self.entries.iter().filter_map(|(name, e)| Some((e.evictable_idle(now)?, name))).collect();
+            if idle.len() > wanted {
+                idle.select_nth_unstable_by_key(wanted, |&(idle, _)| std::cmp::Reverse(idle));
+            } else {
+                self.full_until = now + FULL_PAUSE;
+            }
+            let evicted: Vec<_> = idle.into_iter().take(wanted).map(|(_, name)| name.clone()).collect();
+            for name in evicted {
+                self.entries.remove(&name);
+            }
+        }
+        self.entries.len() < self.capacity
+    }
+}

@@ -1,0 +1,136 @@
+//! Each setting's name, and its value as people write it.
+
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::{circuit::CircuitBreakerConfig, error::ConfigError};
+
+/// Reads a duration such as `250ms`, `1.5s`, `1h 30m` or `2 minutes`.
+///
+/// # Errors
+/// If it has no unit, or is negative or malformed.
+pub fn parse_duration(text: &str) -> Result<Duration, ConfigError> {
+    Duration::read(text).map_err(|problem| ConfigError::new("duration", problem))
+}
+
+trait Written: Sized {
+    fn read(text: &str) -> Result<Self, String>;
+
+    fn write(&self) -> Value;
+}
+
+impl Written for u32 {
+    fn read(text: &str) -> Result<Self, String> {
+        text.parse().map_err(|_| format!("{text:?} is not a whole number from 1 up"))
+    }
+
+    fn write(&self) -> Value {
+        (*self).into()
+    }
+}
+
+impl Written for f64 {
+    fn read(text: &str) -> Result<Self, String> {
+        let (number, whole) = text.strip_suffix('%').map_or((text, 1.0), |number| (number.trim_end(), 100.0));
+        number
+            .parse()
+            .map(|number: f64| number / whole)
+            .map_err(|_| format!("{text:?} is not a share such as 0.5 or \"50%\""))
+    }
+
+    fn write(&self) -> Value {
+        (*self).into()
+    }
+}
+
+impl Written for bool {
+    fn read(text: &str) -> Result<Self, String> {
+        match &*text.to_lowercase() {
+            "true" | "on" | "yes" | "1" => Ok(true),
+            "false" | "off" | "no" | "0" => Ok(false),
+            _ => Err(format!("{text:?} is not true or false")),
+        }
+    }
+
+    fn write(&self) -> Value {
+        (*self).into()
+    }
+}
+
+impl Written for Duration {
+    fn read(text: &str) -> Result<Self, String> {
+        let span = text.trim().to_lowercase().parse::<jiff::Span>().ok();
+        let signed = span.and_then(|span| span.to_duration(jiff::SpanRelativeTo::days_are_24_hours()).ok());
+        signed
+            .and_then(|signed| signed.try_into().ok())
+            .ok_or_else(|| format!("{text:?} is not a duration such as \"250ms\", \"30s\" or \"5m\""))
+    }
+
+    fn write(&self) -> Value {
+        format!("{:#}", jiff::SignedDuration::try_from(*self).unwrap_or(jiff::SignedDuration::MAX)).into()
+    }
+}
+
+impl<T: Written> Written for Option<T> {
+    fn read(text: &str) -> Result<Self, String> {
+        match &*text.to_lowercase() {
+            "off" | "none" | "false" | "auto" => Ok(None),
+            _ => T::read(text).map(Some).map_err(|problem| format!("{problem}, or \"off\"")),
+        }
+    }
+
+    fn write(&self) -> Value {
+        self.as_ref().map_or_else(|| "off".into(), T::write)
+    }
+}
+
+macro_rules! keys {
+    ($($key:ident),*) => {
+        pub fn set(config: &mut CircuitBreakerConfig, key: &str, text: &str) -> Result<(), String> {
+            match key {
+                $(stringify!($key) => config.$key = Written::read(text.trim())?,)*
+                _ => return Err(format!("no such key; the keys are preset, url_env, {}", [$(stringify!($key)),*].join(", "))),
+            }
+            config.validate().map_err(|error| error.problem)
+        }
+
+        pub fn values(config: &CircuitBreakerConfig) -> Vec<(&'static str, Value)> {
+            // No `..`, so that a new field cannot be forgotten here.
+            let CircuitBreakerConfig { $($key),* } = config;
+            vec![$((stringify!($key), $key.write())),*]
+        }
+    };
+}
+
+keys!(
+    failure_threshold,
+    recovery_timeout,
+    half_open_max_attempts,
+    success_threshold,
+    failure_rate,
+    minimum_calls,
+    window,
+    slow_call_threshold,
+    slow_call_rate,
+    deadline,
+    probing,
+    probe_timeout,
+    max_attempts,
+    retry_backoff,
+    retry_budget,
+    max_concurrent_calls,
+    max_waiting,
+    critical,
+    gates_readiness
+);
+
+pub fn preset(name: &str) -> Result<CircuitBreakerConfig, String> {
+    match name.trim().to_lowercase().replace('-', "_").trim_start_matches("for_") {
+        "default" => Ok(CircuitBreakerConfig::default()),
+        "database" => Ok(CircuitBreakerConfig::for_database()),
+        "external_service" => Ok(CircuitBreakerConfig::for_external_service()),
+        "strict" => Ok(CircuitBreakerConfig::strict()),
+        _ => Err(format!("{name:?} is not default, database, external_service or strict")),
+    }
+}

@@ -1,0 +1,146 @@
+//! Keeps a manager in step with its fleet. Calls never wait for any of this.
+
+mod identity;
+mod orders;
+mod peers;
+mod publish;
+
+use std::{
+    sync::{
+        Arc, Mutex, Weak,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep_until, timeout},
+};
+
+use self::{
+    identity::Identity,
+    orders::{Orders, Standing},
+    peers::Peers,
+    publish::Publisher,
+};
+use super::{CircuitBreakerManager, Inner};
+use crate::{
+    breaker::{CircuitBreaker, HealthStatus, coarse_now, lock, validate_name},
+    circuit::Millis,
+    error::ConfigError,
+    store::{Fleet, StoreError},
+};
+
+const TICK: Duration = Duration::from_millis(400);
+const ROUND_LIMIT: Duration = Duration::from_secs(2);
+/// The longest that joining holds up the start of a process.
+const JOIN_LIMIT: Duration = Duration::from_secs(1);
+/// The store shows as healthy for this long after a good round, and as not after a finding.
+const VERDICT_LASTS: Millis = 2_500;
+
+/// What the sync task shares with the manager.
+#[derive(Default)]
+pub(super) struct SharedState {
+    has_joined: AtomicBool,
+    good_until: AtomicU64,
+    bad_until: AtomicU64,
+    standing: Mutex<Standing>,
+}
+
+impl SharedState {
+    pub fn status(&self) -> Option<HealthStatus> {
+        let now = coarse_now();
+        let is_good = now < self.good_until.load(Relaxed) && now >= self.bad_until.load(Relaxed);
+        self.has_joined.load(Relaxed).then_some(if is_good { HealthStatus::Pass } else { HealthStatus::Warn })
+    }
+
+    /// Gives a breaker that is new to the manager the hold or open state that was waiting for it.
+    pub fn apply_standing_orders(&self, breaker: &CircuitBreaker) {
+        let orders = lock(&self.standing).of(breaker.name());
+        orders.apply(breaker);
+    }
+}
+
+impl CircuitBreakerManager {
+    /// Shares this manager's state with `fleet`, in the background, for as long as the manager
+    /// lives. It waits up to 1 s for the first exchange, so that holds and a remembered outage are
+    /// in force before the first call; a store that is down only shows in health.
+    ///
+    /// The instance is named `host/program/N`, where `N` is the lowest number that no running
+    /// process on the host holds, so a restarted process gets its name back.
+    ///
+    /// # Errors
+    /// If the manager has joined a fleet already.
+    pub async fn join(&self, fleet: &Fleet) -> Result<(), ConfigError> {
+        self.start_sync(fleet, Identity::claim(&fleet.namespace)).await
+    }
+
+    /// Like [`join`](Self::join), under a name that no other running instance has.
+    pub async fn join_as(&self, fleet: &Fleet, instance: &str) -> Result<(), ConfigError> {
+        validate_name(instance)?;
+        self.start_sync(fleet, Identity::named(instance)).await
+    }
+
+    async fn start_sync(&self, fleet: &Fleet, identity: Identity) -> Result<(), ConfigError> {
+        if self.0.shared.has_joined.swap(true, Relaxed) {
+            return Err(ConfigError::new("fleet", "this manager has joined one already"));
+        }
+        let sync = Sync {
+            fleet: fleet.clone(),
+            identity,
+            orders: Orders::new(),
+            peers: Peers::default(),
+            publisher: Publisher::default(),
+        };
+        let (first_round, first_round_ended) = oneshot::channel();
+        tokio::spawn(sync.run(Arc::downgrade(&self.0), first_round));
+        let _ = timeout(JOIN_LIMIT, first_round_ended).await;
+        Ok(())
+    }
+}
+
+struct Sync {
+    fleet: Fleet,
+    identity: Identity,
+    orders: Orders,
+    peers: Peers,
+    publisher: Publisher,
+}
+
+impl Sync {
+    async fn run(mut self, manager: Weak<Inner>, first_round: oneshot::Sender<()>) {
+        let (mut first_round, mut was_failing) = (Some(first_round), false);
+        while let Some(manager) = manager.upgrade().map(CircuitBreakerManager) {
+            let started = Instant::now();
+            let slow = |_| Err(StoreError::new(format_args!("no answer within {ROUND_LIMIT:?}")));
+            let result = timeout(ROUND_LIMIT, self.round(&manager)).await.unwrap_or_else(slow);
+            let shared = &manager.0.shared;
+            let until = if result.is_ok() { &shared.good_until } else { &shared.bad_until };
+            until.store(coarse_now() + VERDICT_LASTS, Relaxed);
+            match (&result, was_failing) {
+                (Err(error), false) => {
+                    tracing::warn!(target: "db_circuit_breaker", cause = error.to_string(), "state is not being shared")
+                }
+                (Ok(()), true) => tracing::info!(target: "db_circuit_breaker", "state is being shared again"),
+                _ => {}
+            }
+            was_failing = result.is_err();
+            drop((manager, first_round.take()));
+            sleep_until(started + TICK.mul_f64(0.9 + 0.2 * fastrand::f64())).await;
+        }
+    }
+
+    async fn round(&mut self, manager: &CircuitBreakerManager) -> Result<(), StoreError> {
+        let (fleet, name) = (&self.fleet, &self.identity.name);
+        let mut unreadable = self.orders.follow(fleet, name, manager).await?;
+        let breakers: Vec<_> = manager.entries().into_iter().map(|(breaker, _)| breaker).collect();
+        let was_intact = self.publisher.publish(fleet, name, &breakers).await?;
+        unreadable += self.peers.listen(fleet, name, &breakers).await?;
+        match (unreadable, was_intact) {
+            (0, true) => Ok(()),
+            (0, false) => Err(StoreError::new("this instance's record was lost or overwritten")),
+            (count, _) => Err(StoreError::new(format_args!("{count} records are junk or in a later format"))),
+        }
+    }
+}

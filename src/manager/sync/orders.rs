@@ -1,0 +1,149 @@
+//! Carries out operators' commands, and restores what this instance knew before it restarted.
+
+use std::{cmp::Reverse, collections::HashMap, time::Duration};
+
+use tokio::time::Instant;
+
+use crate::{
+    breaker::{CircuitBreaker, Mode, lock},
+    circuit::{CircuitState, Reason, millis},
+    manager::CircuitBreakerManager,
+    store::{Action, Command, Fleet, Memory, RecordKind, StoreError, Stored},
+};
+
+/// A reset that reaches an instance later than this spares a breaker that has moved since.
+const PROMPT: Duration = Duration::from_secs(5);
+/// A command is remembered for longer than it is stored, in case the store's clock steps back.
+const REMEMBER_EXTRA: Duration = Duration::from_secs(2 * 60 * 60);
+const LONGEST: Duration = Duration::from_secs(31 * 24 * 60 * 60);
+
+/// Orders that also apply to breakers which do not exist yet. They are kept here, so a store that
+/// loses them changes nothing.
+#[derive(Default)]
+pub struct Standing(HashMap<String, ServiceOrders>);
+
+#[derive(Clone, Copy, Default)]
+pub struct ServiceOrders {
+    hold: Option<(Mode, Instant)>,
+    open_until: Option<Instant>,
+}
+
+impl Standing {
+    pub fn of(&self, service: &str) -> ServiceOrders {
+        self.0.get(service).copied().unwrap_or_default()
+    }
+}
+
+impl ServiceOrders {
+    pub fn apply(self, breaker: &CircuitBreaker) {
+        let left = |until: Instant| until.checked_duration_since(Instant::now());
+        if let Some((mode, left)) = self.hold.and_then(|(mode, until)| Some((mode, left(until)?))) {
+            breaker.set_mode(mode, left);
+        }
+        // What this run has seen for itself outranks what the last one saw.
+        let is_untried = breaker.latest_transition().is_none() && breaker.0.counters.successes() == 0;
+        if let Some(left) = self.open_until.and_then(left).filter(|_| is_untried) {
+            breaker.trip(breaker.circuit(), Reason::Restored);
+            breaker.reopen_within(left);
+        }
+    }
+}
+
+pub struct Orders {
+    joined: Instant,
+    has_restored: bool,
+    /// Commands dealt with, and when each can be forgotten.
+    done: HashMap<String, Instant>,
+}
+
+impl Orders {
+    pub fn new() -> Self {
+        Self { joined: Instant::now(), has_restored: false, done: HashMap::new() }
+    }
+
+    /// Returns how many records could not be read.
+    pub async fn follow(
+        &mut self,
+        fleet: &Fleet,
+        instance: &str,
+        manager: &CircuitBreakerManager,
+    ) -> Result<usize, StoreError> {
+        let mut commands = fleet.commands().await?;
+        if !self.has_restored {
+            if let Some(memory) = fleet
+                .store
+                .get(&fleet.namespace, RecordKind::Memory, instance)
+                .await?
+                .and_then(Stored::decode)
+            {
+                restore(memory, &commands.items, manager);
+            }
+            self.has_restored = true;
+        }
+        let now = Instant::now();
+        commands.items.sort_by_key(|command| (Reverse(command.age), command.data.at_ms));
+        for command in commands.items {
+            if self
+                .done
+                .insert(command.data.id.clone(), now + command.ttl.min(LONGEST) + REMEMBER_EXTRA)
+                .is_none()
+            {
+                self.carry_out(command, manager);
+            }
+        }
+        self.done.retain(|_, until| *until > now);
+        lock(&manager.0.shared.standing)
+            .0
+            .retain(|_, orders| orders.hold.map(|hold| hold.1).max(orders.open_until) > Some(now));
+        Ok(commands.unreadable)
+    }
+
+    fn carry_out(&self, command: Stored<Command>, manager: &CircuitBreakerManager) {
+        let Stored { data: Command { action, author, .. }, age, ttl, .. } = command;
+        match &action {
+            Action::Hold { service, mode, .. } => {
+                let hold = Some((*mode, Instant::now() + ttl.min(LONGEST)));
+                lock(&manager.0.shared.standing).0.entry(service.clone()).or_default().hold = hold;
+                manager
+                    .get(service)
+                    .inspect(|breaker| ServiceOrders { hold, open_until: None }.apply(breaker));
+            }
+            // It was meant for the instances that were running then.
+            Action::Reset { .. } if age > self.joined.elapsed() => return,
+            Action::Reset { services } => {
+                lock(&manager.0.shared.standing).0.retain(|service, _| !covers(services, service));
+                for (breaker, _) in
+                    manager.entries().iter().filter(|(breaker, _)| covers(services, breaker.name()))
+                {
+                    let has_moved_since = breaker
+                        .latest_transition()
+                        .is_some_and(|(_, at)| breaker.now().saturating_sub(at) < millis(age));
+                    if age < PROMPT || !has_moved_since || breaker.circuit().state() == CircuitState::Closed {
+                        breaker.reset();
+                    } else if breaker.mode() != Mode::Automatic {
+                        breaker.set_mode(Mode::Automatic, None);
+                    }
+                }
+            }
+        }
+        tracing::warn!(target: "db_circuit_breaker::security", event = "authz_admin", who = ?author.who, why = ?author.why, ?action, "operator command");
+    }
+}
+
+fn covers(services: &Option<Vec<String>>, service: &str) -> bool {
+    services.as_ref().is_none_or(|services| services.iter().any(|named| named == service))
+}
+
+fn restore(memory: Stored<Memory>, commands: &[Stored<Command>], manager: &CircuitBreakerManager) {
+    for (service, remaining) in memory.data.open {
+        let was_reset = commands.iter().any(|command| {
+            command.age < memory.age
+                && matches!(&command.data.action, Action::Reset { services } if covers(services, &service))
+        });
+        if let Some(left) = Duration::from_millis(remaining).checked_sub(memory.age).filter(|_| !was_reset) {
+            let orders = ServiceOrders { hold: None, open_until: Some(Instant::now() + left.min(LONGEST)) };
+            lock(&manager.0.shared.standing).0.insert(service.clone(), orders);
+            manager.get(&service).inspect(|breaker| orders.apply(breaker));
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! Writes this instance's state: one record for all of its breakers, however many they are.
+
+use std::{
+    cmp::Reverse,
+    hash::{DefaultHasher, Hash, Hasher},
+    time::Duration,
+};
+
+use tokio::time::Instant;
+
+use crate::{
+    breaker::{CircuitBreaker, HealthStatus},
+    circuit::{CircuitState, Reason, millis},
+    store::{Alarm, Fleet, Instance, Memory, Record, RecordKind, ServiceRecord, StoreError, encode},
+};
+
+/// Counters are published this often, and a change of state at the next tick.
+const HEARTBEAT: Duration = Duration::from_millis(1_800);
+/// An instance that has not published for this long is taken for dead.
+const LIFETIME: Duration = Duration::from_secs(6);
+const MAX_SERVICES: usize = 1_000;
+
+#[derive(Default)]
+pub struct Publisher {
+    /// When it last published, a digest of the states that it did, and the record.
+    last: Option<(Instant, u64, String)>,
+    /// Whether the store is known to hold no alarm or memory of this instance's.
+    is_clear: bool,
+}
+
+impl Publisher {
+    /// Returns false if the last record is no longer in the store as it was written.
+    pub async fn publish(
+        &mut self,
+        fleet: &Fleet,
+        instance: &str,
+        breakers: &[CircuitBreaker],
+    ) -> Result<bool, StoreError> {
+        let digest = breakers.iter().map(digest).fold(0, u64::wrapping_add);
+        let was_intact = match &self.last {
+            Some((at, published, _)) if at.elapsed() < HEARTBEAT && *published == digest => return Ok(true),
+            Some((at, _, value)) if at.elapsed() < LIFETIME / 2 => fleet
+                .store
+                .get(&fleet.namespace, RecordKind::Instance, instance)
+                .await?
+                .is_some_and(|record| record.value == *value),
+            _ => true,
+        };
+        let mut services: Vec<_> = breakers.iter().map(describe).collect();
+        services.sort_by(|a, b| (Reverse(a.status), &a.name).cmp(&(Reverse(b.status), &b.name)));
+        services.truncate(MAX_SERVICES);
+        let mut records = vec![encode(
+            RecordKind::Instance,
+            instance,
+            &Instance { name: instance.to_owned(), services },
+            LIFETIME,
+        )];
+
+        let (alarm, memory) = outages(breakers);
+        let longest = memory.open.values().max().map(|&longest| Duration::from_millis(longest));
+        match longest {
+            Some(longest) => records.push(encode(RecordKind::Memory, instance, &memory, longest)),
+            None if !self.is_clear => records.push(Record::removal(RecordKind::Memory, instance)),
+            None => {}
+        }
+        if !alarm.open.is_empty() {
+            records.push(encode(RecordKind::Alarm, instance, &alarm, LIFETIME));
+        } else if !self.is_clear {
+            records.push(Record::removal(RecordKind::Alarm, instance));
+        }
+        (self.last, self.is_clear) = (None, false);
+        fleet.store.put(&fleet.namespace, &records).await?;
+        self.last = Some((Instant::now(), digest, records.swap_remove(0).value));
+        self.is_clear = longest.is_none();
+        Ok(was_intact)
+    }
+}
+
+fn digest(breaker: &CircuitBreaker) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    (breaker.name(), breaker.state(), breaker.mode() as u8).hash(&mut hasher);
+    hasher.finish()
+}
+
+fn describe(breaker: &CircuitBreaker) -> ServiceRecord {
+    let health = breaker.health();
+    ServiceRecord {
+        name: breaker.name().to_owned(),
+        status: health.status,
+        state: health.state,
+        mode: health.mode,
+        codes: health.codes.iter().map(ToString::to_string).collect(),
+        degraded: health.degraded.iter().map(ToString::to_string).collect(),
+        cause: health
+            .last_cause
+            .filter(|_| health.status != HealthStatus::Pass)
+            .map(|cause| cause.to_string()),
+        metrics: breaker.metrics(),
+    }
+}
+
+fn outages(breakers: &[CircuitBreaker]) -> (Alarm, Memory) {
+    let (mut alarm, mut memory) = (Alarm::default(), Memory::default());
+    for breaker in
+        breakers.iter().filter(|breaker| breaker.circuit().state() == CircuitState::Open).take(MAX_SERVICES)
+    {
+        let (config, is_confirmed) = (breaker.settings(), breaker.probe_failure().is_some());
+        let remaining = if is_confirmed {
+            millis(config.recovery_timeout)
+        } else {
+            breaker.circuit().remaining(&config, breaker.now())
+        };
+        memory.open.insert(breaker.name().to_owned(), remaining.max(1));
+        // Passing on hearsay would let a majority keep itself open for ever.
+        if is_confirmed || !matches!(breaker.latest_transition(), Some((Reason::Peers | Reason::Restored, _)))
+        {
+            alarm.open.insert(breaker.name().to_owned(), breaker.0.counters.opened.get());
+        }
+    }
+    (alarm, memory)
+}

@@ -1,0 +1,240 @@
+//! When to try a call again, and how long to wait first. Generic, database and HTTP calls all
+//! loop over [`Attempts`].
+
+use std::{fmt::Display, future::poll_fn, pin::pin, time::Duration};
+
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    breaker::{CircuitBreaker, Permit, Timer, Waiting, any_error_fails, jittered},
+    circuit::Outcome,
+    error::{BreakerError, Error},
+};
+
+const MAX_BACKOFF: Duration = Duration::from_secs(2);
+/// Contention clears quickly and says nothing of overload, so it has limits of its own.
+const CONFLICT_ATTEMPTS: u32 = 12;
+const CONFLICT_BACKOFF: Duration = Duration::from_millis(2);
+const RECOVERY_POLL: Duration = Duration::from_millis(50);
+
+/// What one call does differently from its breaker's settings.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct CallOptions {
+    /// `Some(None)` turns the deadline off.
+    pub deadline: Option<Option<Duration>>,
+    pub wait_for_recovery: bool,
+}
+
+impl CallOptions {
+    pub fn limit(self, breaker: &CircuitBreaker) -> Option<Duration> {
+        self.deadline.unwrap_or_else(|| breaker.settings().deadline)
+    }
+}
+
+/// Why an attempt that is safe to repeat failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Setback {
+    /// The dependency failed, and asked to be left alone for at least this long.
+    Failure(Duration),
+    /// It lost a race against another transaction.
+    #[cfg_attr(not(feature = "deadpool"), expect(dead_code))]
+    Conflict,
+}
+
+impl Setback {
+    pub const FAILURE: Self = Self::Failure(Duration::ZERO);
+}
+
+/// The attempts of one call.
+pub(crate) struct Attempts<'a> {
+    breaker: &'a CircuitBreaker,
+    wait_for_recovery: bool,
+    pub deadline: Option<Instant>,
+    failures: u32,
+    conflicts: u32,
+}
+
+impl<'a> Attempts<'a> {
+    pub fn new(breaker: &'a CircuitBreaker, options: CallOptions) -> Self {
+        let deadline = options.limit(breaker).and_then(|limit| Instant::now().checked_add(limit));
+        Self { breaker, wait_for_recovery: options.wait_for_recovery, deadline, failures: 0, conflicts: 0 }
+    }
+
+    pub fn remaining(&self) -> Option<Duration> {
+        self.deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()))
+    }
+
+    /// Leave for the next attempt, waiting for recovery first if the caller asked for that.
+    pub async fn admit<B: AsRef<CircuitBreaker>>(
+        &self,
+        breaker: impl Fn() -> B,
+    ) -> Result<Permit<B>, BreakerError> {
+        loop {
+            match Permit::request(breaker()) {
+                Err(BreakerError::Rejected(_)) if self.await_recovery().await? => {}
+                result => return result,
+            }
+        }
+    }
+
+    /// After a rejection: waits a moment and says so, if the caller would rather wait than fail.
+    pub async fn await_recovery(&self) -> Result<bool, BreakerError> {
+        let pause = jittered(RECOVERY_POLL);
+        if !self.wait_for_recovery || !self.has_time_for(pause) {
+            return Ok(false);
+        }
+        let _place = Waiting::join(self.breaker)?;
+        sleep(pause).await;
+        Ok(true)
+    }
+
+    /// Backs off and returns true if another attempt is allowed.
+    pub async fn again(&mut self, setback: Setback) -> bool {
+        let (count, most, first, least, label) = match setback {
+            Setback::Conflict => {
+                (&mut self.conflicts, CONFLICT_ATTEMPTS, CONFLICT_BACKOFF, Duration::ZERO, "conflict")
+            }
+            Setback::Failure(least) => {
+                let config = self.breaker.settings();
+                (&mut self.failures, config.max_attempts, config.retry_backoff, least, "failure")
+            }
+        };
+        *count += 1;
+        let made = *count;
+        let pause = jittered((first * (1 << (made - 1).min(16))).min(MAX_BACKOFF.max(first))).max(least);
+        let allowed = self.has_time_for(pause)
+            && match setback {
+                Setback::Conflict => made < most,
+                // The circuit limits these: once it opens, they wait without calling.
+                Setback::Failure(_) if self.wait_for_recovery => true,
+                Setback::Failure(_) => {
+                    made < most && !self.breaker.is_rejecting() && self.breaker.spend_retry()
+                }
+            };
+        if allowed {
+            self.breaker.0.counters.retries.bump();
+            self.breaker.0.telemetry.retry(label);
+            sleep(pause).await;
+        }
+        allowed
+    }
+
+    fn has_time_for(&self, pause: Duration) -> bool {
+        self.remaining().is_none_or(|remaining| pause < remaining)
+    }
+
+    /// Runs one attempt within what is left of the deadline, and says how long it took.
+    pub async fn run<F: Future>(
+        &self,
+        permit: &mut Permit<&CircuitBreaker>,
+        call: F,
+    ) -> Result<(F::Output, Duration), BreakerError> {
+        let (mut call, mut timer) = (pin!(call), pin!(Timer::default()));
+        let output =
+            poll_fn(|cx| permit.poll_call(cx, call.as_mut(), timer.as_mut(), |_| self.remaining())).await?;
+        Ok((output, timer.elapsed()))
+    }
+}
+
+/// One call through a [`CircuitBreaker`], with options of its own.
+#[must_use]
+#[derive(Clone, Copy, Debug)]
+pub struct Call<'a> {
+    pub(crate) breaker: &'a CircuitBreaker,
+    pub(crate) options: CallOptions,
+}
+
+impl Call<'_> {
+    /// Replaces the breaker's deadline; `None` turns it off.
+    pub fn deadline(mut self, deadline: impl Into<Option<Duration>>) -> Self {
+        self.options.deadline = Some(deadline.into());
+        self
+    }
+
+    /// Waits out an open circuit, up to the deadline, in place of being rejected.
+    pub fn wait_for_recovery(mut self) -> Self {
+        self.options.wait_for_recovery = true;
+        self
+    }
+
+    /// As [`CircuitBreaker::execute`].
+    pub async fn execute<T, E: Display>(
+        self,
+        call: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, Error<E>> {
+        self.execute_with(any_error_fails, call).await
+    }
+
+    /// As [`CircuitBreaker::execute_with`].
+    pub async fn execute_with<T, E: Display>(
+        self,
+        classify: impl FnOnce(&Result<T, E>) -> Outcome,
+        call: impl Future<Output = Result<T, E>>,
+    ) -> Result<T, Error<E>> {
+        let attempts = Attempts::new(self.breaker, self.options);
+        let mut permit = attempts.admit(|| self.breaker).await?;
+        let (result, took) = attempts.run(&mut permit, call).await?;
+        permit.conclude(classify(&result), &result, took);
+        result.map_err(Error::Call)
+    }
+
+    /// As [`CircuitBreaker::execute_idempotent`].
+    pub async fn execute_idempotent<T, E: Display, F>(self, call: impl FnMut() -> F) -> Result<T, Error<E>>
+    where
+        F: Future<Output = Result<T, E>>,
+    {
+        self.execute_idempotent_with(any_error_fails, call).await
+    }
+
+    /// Like [`execute_idempotent`](Self::execute_idempotent), repeating only the results that
+    /// `classify` calls failures.
+    pub async fn execute_idempotent_with<T, E: Display, F>(
+        self,
+        classify: impl Fn(&Result<T, E>) -> Outcome,
+        mut call: impl FnMut() -> F,
+    ) -> Result<T, Error<E>>
+    where
+        F: Future<Output = Result<T, E>>,
+    {
+        let mut attempts = Attempts::new(self.breaker, self.options);
+        let mut permit = attempts.admit(|| self.breaker).await?;
+        loop {
+            let (result, took) = attempts.run(&mut permit, call()).await?;
+            let outcome = classify(&result);
+            permit.conclude(outcome, &result, took);
+            drop(permit);
+            // A refused retry reports the attempt before it, since that one did start.
+            if outcome == Outcome::Failure
+                && attempts.again(Setback::FAILURE).await
+                && let Ok(next) = attempts.admit(|| self.breaker).await
+            {
+                permit = next;
+            } else {
+                return result.map_err(Error::Call);
+            }
+        }
+    }
+}
+
+impl CircuitBreaker {
+    /// Starts a call with a deadline of its own; `None` turns the deadline off.
+    pub fn deadline(&self, deadline: impl Into<Option<Duration>>) -> Call<'_> {
+        self.with_options().deadline(deadline)
+    }
+
+    /// Starts a call with the breaker's settings, to be given options or a retry classifier.
+    pub fn with_options(&self) -> Call<'_> {
+        Call { breaker: self, options: CallOptions::default() }
+    }
+
+    /// Runs a call that is safe to repeat, retrying its errors with backoff inside the deadline
+    /// and the retry budget. Rejections and timeouts are not retried.
+    ///
+    /// Dropping the returned future drops the running attempt.
+    pub async fn execute_idempotent<T, E: Display, F>(&self, call: impl FnMut() -> F) -> Result<T, Error<E>>
+    where
+        F: Future<Output = Result<T, E>>,
+    {
+        self.with_options().execute_idempotent(call).await
+    }
+}

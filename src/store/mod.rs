@@ -1,0 +1,105 @@
+//! State that instances share: where it is kept, and in what form.
+
+mod fleet;
+mod format;
+mod memory;
+#[cfg(feature = "redis")]
+mod redis;
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+mod sql;
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+pub(crate) use self::format::{Alarm, Memory, Stored, encode};
+#[cfg(feature = "redis")]
+pub use self::redis::RedisStore;
+#[cfg(any(feature = "postgres", feature = "sqlite"))]
+pub use self::sql::SqlStore;
+pub use self::{
+    fleet::{Fleet, Listing},
+    format::{Action, Author, Command, Instance, ServiceRecord},
+    memory::MemoryStore,
+};
+use crate::cause::{Cause, CauseKind};
+
+/// Keeps text records that expire, by namespace, kind and key.
+///
+/// Times are the store's own, so instances need not agree on theirs. Any call may be dropped
+/// half-way, after which the next must still work.
+#[async_trait]
+pub trait StateStore: Send + Sync + 'static {
+    /// Writes all of `records` or none, replacing those with the same kind and key. A record whose
+    /// `ttl` is zero is thereby removed. No two of them have the same kind and key.
+    async fn put(&self, namespace: &str, records: &[Record]) -> Result<(), StoreError>;
+
+    /// The record with this key, unless it has expired.
+    async fn get(&self, namespace: &str, kind: RecordKind, key: &str) -> Result<Option<Record>, StoreError>;
+
+    /// Up to `limit` unexpired records, those with the most time left first.
+    async fn list(&self, namespace: &str, kind: RecordKind, limit: usize) -> Result<Vec<Record>, StoreError>;
+
+    /// The number of unexpired records.
+    async fn count(&self, namespace: &str, kind: RecordKind) -> Result<usize, StoreError>;
+}
+
+/// One entry in a [`StateStore`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Record {
+    /// The collection that it is in.
+    pub kind: RecordKind,
+    /// Its name there.
+    pub key: String,
+    /// Its content, which the store need not understand.
+    pub value: String,
+    /// The time that it has left.
+    pub ttl: Duration,
+}
+
+impl Record {
+    pub(crate) fn removal(kind: RecordKind, key: impl Into<String>) -> Self {
+        Self { kind, key: key.into(), value: String::new(), ttl: Duration::ZERO }
+    }
+}
+
+/// The collections in a [`StateStore`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum RecordKind {
+    /// A live instance's breakers.
+    Instance,
+    /// The services that a live instance has found to be down.
+    Alarm,
+    /// The same, kept for that instance's next start.
+    Memory,
+    /// A reset or an override.
+    Command,
+    /// The same, kept as history.
+    Audit,
+}
+
+impl RecordKind {
+    /// Its stable, lowercase name.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Instance => "instance",
+            Self::Alarm => "alarm",
+            Self::Memory => "memory",
+            Self::Command => "command",
+            Self::Audit => "audit",
+        }
+    }
+}
+
+/// A state store could not be used. The message holds no password.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("state store: {0}")]
+pub struct StoreError(Cause);
+
+impl StoreError {
+    /// An error with this message.
+    pub fn new(message: impl std::fmt::Display) -> Self {
+        Self(Cause::new(CauseKind::Failed, message))
+    }
+}
