@@ -1,0 +1,125 @@
+//! Runs traffic through a real outage and prints what the breaker does.
+//!
+//! `cargo run --example outage --features sqlite` damages and restores a temporary file. Built with
+//! `postgres` or `mysql` and given `DATABASE_URL`, it only reads, and cuts a loopback proxy instead.
+
+#[cfg(any(feature = "postgres", feature = "mysql"))]
+#[path = "../tests/support/proxy.rs"]
+#[allow(dead_code, reason = "the tests use the rest")]
+mod proxy;
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail};
+use db_circuit_breaker::{BreakerError, CircuitState, Engine, Event, Events, GuardedPool};
+use tokio::time::{sleep, timeout};
+
+#[tokio::main]
+async fn main() -> anyhow::Result<()> {
+    let url = std::env::var("DATABASE_URL").unwrap_or_default();
+    match url.split(':').next().unwrap_or_default() {
+        #[cfg(feature = "postgres")]
+        "postgres" | "postgresql" => behind_a_proxy::<sqlx::Postgres>(&url, 5432).await,
+        #[cfg(feature = "mysql")]
+        "mysql" | "mariadb" => behind_a_proxy::<sqlx::MySql>(&url, 3306).await,
+        #[cfg(feature = "sqlite")]
+        _ => on_a_temporary_file().await,
+        #[cfg(not(feature = "sqlite"))]
+        _ => bail!(
+            "set DATABASE_URL to a database of the kind this was built for, or build with --features sqlite"
+        ),
+    }
+}
+
+#[cfg(feature = "sqlite")]
+async fn on_a_temporary_file() -> anyhow::Result<()> {
+    let file = tempfile::NamedTempFile::new()?;
+    println!("Database: a temporary SQLite file");
+    let db = GuardedPool::<sqlx::Sqlite>::connect(file.path().to_string_lossy()).await?;
+    sqlx::raw_sql("CREATE TABLE product (name TEXT); INSERT INTO product VALUES ('kettle')")
+        .execute(&db)
+        .await?;
+    let intact = std::fs::read(&file)?;
+    drill(
+        &db,
+        "SELECT name FROM product",
+        || std::fs::write(&file, [0xff; 8192]),
+        || std::fs::write(&file, &intact),
+    )
+    .await
+}
+
+#[cfg(any(feature = "postgres", feature = "mysql"))]
+async fn behind_a_proxy<DB: Engine>(url: &str, default_port: u16) -> anyhow::Result<()> {
+    let mut url = url::Url::parse(url).context("DATABASE_URL is malformed")?;
+    let servers =
+        url.socket_addrs(|| Some(default_port)).context("DATABASE_URL has no host that resolves")?;
+    let answers = |server: &_| std::net::TcpStream::connect_timeout(server, Duration::from_secs(3)).is_ok();
+    let server = servers.into_iter().find(answers).context("nothing listens at DATABASE_URL")?;
+    let proxy = proxy::Proxy::new(std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port(), server);
+    url.set_host(Some("127.0.0.1"))?;
+    url.set_port(Some(proxy.port)).ok().context("DATABASE_URL cannot have a port")?;
+    println!("Database: {} at {server}, through a loopback proxy", DB::NAME);
+    let db = GuardedPool::<DB>::connect(url).await.map_err(|error| anyhow::anyhow!("{error}"))?;
+    let done = |()| Ok(());
+    drill(&db, "SELECT 1", || done(proxy.go_down()), || done(proxy.heal())).await
+}
+
+async fn drill<DB: Engine>(
+    db: &GuardedPool<DB>,
+    query: &'static str,
+    damage: impl FnOnce() -> std::io::Result<()>,
+    restore: impl FnOnce() -> std::io::Result<()>,
+) -> anyhow::Result<()> {
+    let started = Instant::now();
+    let say = |what: &str| println!("{:6.3}s  {what}", started.elapsed().as_secs_f64());
+    let (mut answered, mut failed, mut rejected) = (0, 0, 0);
+    let traffic = async {
+        loop {
+            match sqlx::raw_sql(query).execute(db).await {
+                Ok(_) => answered += 1,
+                Err(error) if BreakerError::find(&error).and_then(BreakerError::rejection).is_some() => {
+                    rejected += 1
+                }
+                Err(_) => failed += 1,
+            }
+            sleep(Duration::from_millis(10)).await;
+        }
+    };
+    let script = async {
+        say(&db.state().to_string());
+        sleep(Duration::from_secs(1)).await;
+        say("-- the database breaks");
+        damage()?;
+        sleep(Duration::from_secs(2)).await;
+        say("-- the database is back");
+        restore()?;
+        std::future::pending::<std::io::Result<()>>().await
+    };
+    tokio::select! {
+        story = timeout(Duration::from_secs(15), narrate(db.breaker().subscribe(), say)) => story.context("the circuit did not recover")?,
+        Err(error) = script => bail!(error),
+        () = traffic => {}
+    }
+    println!("{answered} calls answered, {failed} failed, {rejected} rejected at once");
+    db.close().await;
+    Ok(())
+}
+
+/// Tells the events until the circuit closes again, leaving out repeats.
+async fn narrate(mut events: Events, say: impl Fn(&str)) {
+    let mut last = None;
+    while let Some(event) = events.recv().await {
+        match &event {
+            _ if last.as_ref() == Some(&event) => {}
+            Event::StateChanged { to, reason, .. } => say(&format!("{to} ({reason:?})")),
+            Event::HealthCheckFailed(cause) => say(&format!("SVC003 health check failed: {cause}")),
+            Event::Degraded(kind) => say(&format!("SVC004 degraded: {kind}")),
+            _ => {}
+        }
+        if let Event::StateChanged { to: CircuitState::Closed, .. } = event {
+            return;
+        }
+        last = Some(event);
+    }
+}

@@ -1,0 +1,164 @@
+//! Instances that share state.
+
+use std::future::ready;
+
+use crate::{prelude::*, stores::redis_cli};
+
+fn author() -> Author {
+    Author { who: "test".into(), why: "testing".into() }
+}
+
+async fn instance(fleet: &Fleet, name: &str) -> CircuitBreakerManager {
+    let manager = CircuitBreakerManager::with_defaults();
+    manager.join_as(fleet, name).await.unwrap();
+    manager
+}
+
+fn state(manager: &CircuitBreakerManager) -> CircuitState {
+    manager.breaker("api").unwrap().state()
+}
+
+#[tokio::test(start_paused = true)]
+async fn commands_arrive_within_a_second_and_only_once() {
+    let fleet = Fleet::default();
+    let running = instance(&fleet, "a").await;
+    trip(&running.breaker("api").unwrap());
+    fleet.reset(Some(vec!["api".into()]), author()).await.unwrap();
+    pause(1_000).await;
+    assert_eq!(state(&running), Closed);
+
+    let later = CircuitBreakerManager::with_defaults();
+    trip(&running.breaker("api").unwrap());
+    trip(&later.breaker("api").unwrap());
+    later.join_as(&fleet, "b").await.unwrap();
+    pause(5_000).await;
+    assert_eq!([state(&running), state(&later)], [Open, Open]);
+
+    fleet.hold("new", Mode::HoldOpen, ms(60_000), author()).await.unwrap();
+    pause(1_000).await;
+    let latest = instance(&fleet, "c").await;
+    assert!([&running, &latest].iter().all(|manager| manager.breaker("new").unwrap().admit().is_err()));
+    fleet.reset(None, author()).await.unwrap();
+    pause(1_000).await;
+    let last = instance(&fleet, "d").await;
+    assert!(
+        [&running, &later, &latest, &last].iter().all(|manager| manager
+            .breaker("new")
+            .unwrap()
+            .admit()
+            .is_ok())
+    );
+    assert_eq!(fleet.history(9).await.unwrap().items.len(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restart_restores_an_open_circuit_unless_it_was_reset_meanwhile() {
+    let fleet = Fleet::default();
+    let first = instance(&fleet, "a").await;
+    trip(&first.breaker("api").unwrap());
+    pause(1_000).await;
+    drop(first);
+    pause(20_000).await;
+    assert!(fleet.instances().await.unwrap().items.is_empty(), "a dead instance ages out");
+
+    assert_eq!(state(&instance(&fleet, "other").await), Closed);
+    let second = instance(&fleet, "a").await;
+    let wait = second.breaker("api").unwrap().admit().unwrap_err().rejection().unwrap().retry_after();
+    assert!((ms(30_000)..ms(41_000)).contains(&wait), "{wait:?}");
+    pause(1_000).await;
+    drop(second);
+    pause(1_000).await;
+    fleet.reset(None, author()).await.unwrap();
+    pause(1_000).await;
+    assert_eq!(state(&instance(&fleet, "a").await), Closed);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_breaker_without_a_probe_follows_only_a_majority() {
+    let fleet = Fleet::default();
+    let managers = join_all(["a", "b", "c", "d", "e"].map(|name| instance(&fleet, name))).await;
+    let open = || managers.iter().filter(|manager| state(manager) == Open).count();
+    assert_eq!(open(), 0);
+    for (index, expected) in [1, 2, 5].into_iter().enumerate() {
+        trip(&managers[index].breaker("api").unwrap());
+        pause(2_000).await;
+        assert_eq!(open(), expected);
+    }
+    managers[0].reset("api");
+    pause(2_000).await;
+    assert_eq!(open(), 2, "followers do not vote");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_peer_s_alarm_starts_one_probe_and_the_probe_decides() {
+    let fleet = Fleet::default();
+    let [cut_off, also_cut_off, healthy] = ["a", "b", "c"].map(|name| instance(&fleet, name));
+    let (cut_off, also_cut_off, healthy) = tokio::join!(cut_off, also_cut_off, healthy);
+    healthy.set_health_check("api", || ready(Ok(()))).unwrap();
+    for manager in [&cut_off, &also_cut_off] {
+        trip(&manager.breaker("api").unwrap());
+        pause(5_000).await;
+    }
+    assert_eq!((state(&healthy), healthy.statistics().metrics.probes), (Closed, 2));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_failing_store_shows_in_health_and_changes_nothing_for_callers() {
+    let (redis, rig) = (Server::redis(), Rig::new(kinds::postgres).await);
+    let (link, db) = (redis.proxy(), rig.db());
+    let operator = Fleet::open(&format!("redis://{}", redis.address()), "shop").unwrap();
+    let manager =
+        instance(&Fleet::open(&format!("redis://127.0.0.1:{}", link.port), "shop").unwrap(), "a").await;
+    manager.register(&db.breaker).unwrap();
+    operator.hold("held", Mode::HoldOpen, ms(600_000), author()).await.unwrap();
+    eventually("the hold arrives", async || manager.breaker("held").unwrap().state() == Open).await;
+
+    let key = |part| format!("circuit-breaker:{{shop}}:{part}");
+    let faults: [&dyn Fn(); 5] = [
+        &|| link.go_down(),
+        &|| link.go_silent(),
+        &|| drop(redis_cli(&redis, &["FLUSHALL"])),
+        &|| drop(redis_cli(&redis, &["SET", &key("command:values"), "junk"])),
+        &|| drop(redis_cli(&redis, &["HSET", &key("instance:values"), "a", "junk"])),
+    ];
+    for fault in faults {
+        eventually("sharing works", async || manager.health_report().store == Some(HealthStatus::Pass)).await;
+        fault();
+        eventually("health shows it", async || {
+            db.execute("SELECT 1")
+                .await
+                .is_ok_and(|_| manager.health_report().store == Some(HealthStatus::Warn))
+        })
+        .await;
+        assert!(traffic(20, 2, |_| db.execute("SELECT 1")).await.iter().all(Result::is_ok));
+        rig.proxy().go_down();
+        eventually("the local breaker opens", async || {
+            db.execute("SELECT 1").await.unwrap_err().rejection().is_some()
+        })
+        .await;
+        rig.proxy().heal();
+        db.recovers().await;
+        link.heal();
+        assert_eq!(manager.breaker("held").unwrap().state(), Open);
+    }
+    eventually("it publishes again", async || operator.instances().await.unwrap().items.len() == 1).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn the_store_may_live_in_the_database_that_is_guarded() {
+    let rig = Rig::new(kinds::postgres).await;
+    rig.proxy().go_silent();
+    let (db, manager) = (rig.db(), instance(&Fleet::open(&rig.url(), "shop").unwrap(), "a").await);
+    manager.register(&db.breaker).unwrap();
+    assert_eq!(manager.health_report().store, Some(HealthStatus::Warn));
+    eventually("it opens", async || db.execute("SELECT 1").await.unwrap_err().rejection().is_some()).await;
+    rig.proxy().heal();
+    db.recovers().await;
+    eventually("sharing begins", async || manager.health_report().store == Some(HealthStatus::Pass)).await;
+    assert_eq!(
+        rig.admin
+            .number("SELECT count(*) FROM circuit_breaker_records WHERE value LIKE '%marker-secret%'")
+            .await,
+        0
+    );
+}

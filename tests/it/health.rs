@@ -1,0 +1,86 @@
+//! The health routes, over real sockets.
+
+use axum::routing::get;
+
+use crate::{prelude::*, support::server::USER};
+
+async fn status(url: &str, path: &str) -> u16 {
+    http().get(format!("{url}{path}")).send().await.unwrap().status().as_u16()
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn health_ignores_a_busy_pool_and_one_lost_probe_and_follows_an_outage() {
+    let rig = Rig::new(kinds::postgres).await;
+    let db = rig.db_with(2, Config { gates_readiness: true, deadline: None, ..brisk() });
+    let manager = CircuitBreakerManager::with_defaults();
+    manager.register(&db.breaker).unwrap();
+    let url = serve(health_routes(&manager)).await;
+    let watch = async |polls| {
+        let mut readiness = Vec::new();
+        for _ in 0..polls {
+            assert_eq!(status(&url, "/health/live").await, 200);
+            status(&url, "/health").await;
+            readiness.push(status(&url, "/health/ready").await);
+            pause(20).await;
+        }
+        readiness.dedup();
+        readiness
+    };
+
+    let started = Instant::now();
+    assert_eq!(watch(50).await, [200]);
+    assert!((1..=1 + started.elapsed().as_secs() / 5).contains(&db.breaker.metrics().probes));
+
+    let holders = tokio::spawn(join_all((0..2).map(|_| db.execute(rig.sleep(3.0)))));
+    eventually("the queries run", async || rig.running("(3)").await == 2).await;
+    rig.proxy().trap("SELECT 1\0", Trap::LoseReply);
+    assert_eq!(watch(80).await, [200]);
+    assert!(holders.await.unwrap().iter().all(Result::is_ok));
+    assert!(db.breaker.metrics().failed_probes >= 1);
+
+    let outage = async {
+        pause(300).await;
+        rig.proxy().go_down();
+        traffic(250, 20, |_| db.execute("SELECT 1")).await;
+        rig.proxy().heal();
+        db.recovers().await;
+    };
+    let (mut readiness, _) = tokio::join!(watch(300), outage);
+    readiness.push(status(&url, "/health/ready").await);
+    readiness.dedup();
+    assert_eq!(readiness, [200, 503, 200]);
+}
+
+#[tokio::test]
+async fn bodies_give_codes_and_nothing_of_the_connection() {
+    let rig = Rig::new(kinds::postgres).await;
+    let urls = [rig.url().replace(PASSWORD, "marker-wrong"), rig.url_at(free_port()), rig.url()];
+    for (database_url, expected) in urls.into_iter().zip([503, 503, 500]) {
+        let db = GuardedPool::<sqlx::Postgres>::builder(database_url).build().unwrap();
+        let manager = CircuitBreakerManager::with_defaults();
+        manager.register(&db).unwrap();
+        let handler = async move || {
+            db.execute(async |c| sqlx::raw_sql("SELECT marker_column").execute(c).await.map(drop)).await
+        };
+        let url = serve(health_routes(&manager).route("/", get(handler))).await;
+        for path in ["/", "/", "/", "/", "/health", "/health/ready"] {
+            let response = http().get(format!("{url}{path}")).send().await.unwrap();
+            assert!(path != "/" || response.status() == expected);
+            let body = response.text().await.unwrap();
+            assert!(
+                ![USER, "marker", "127.0.0.1", "refused"].iter().any(|secret| body.contains(secret)),
+                "{body}"
+            );
+        }
+        let response = http().get(format!("{url}/health")).send().await.unwrap();
+        assert_eq!(response.headers()["content-type"], "application/health+json");
+        let report = json(response).await;
+        if expected == 503 {
+            assert_eq!(
+                (&report["status"], &report["checks"]["database"][0]["codes"][0]),
+                (&"fail".into(), &"SVC001".into())
+            );
+        }
+        assert_eq!(status(&url, "/health/ready").await, 200, "readiness is not gated by default");
+    }
+}

@@ -1,0 +1,128 @@
+//! The tower layer.
+
+use std::{
+    convert::Infallible,
+    future::{Ready, ready},
+    task::{Context, Poll},
+};
+
+use axum::{
+    Router,
+    extract::Path,
+    http::{Request, StatusCode},
+    routing::get,
+};
+use tower::{Layer, Service, ServiceBuilder, ServiceExt};
+
+use crate::prelude::*;
+
+async fn fetch(url: &str, path: &str) -> reqwest::Response {
+    http().get(format!("{url}{path}")).send().await.unwrap()
+}
+
+#[tokio::test]
+async fn routes_trip_on_server_errors_only_and_by_pattern() {
+    let manager = CircuitBreakerManager::with_defaults();
+    let echo = || get(async |Path(status): Path<u16>| StatusCode::from_u16(status).unwrap());
+    let layer = CircuitBreakerLayer::for_api(&manager);
+    let layer = layer
+        .route("/a/{status}", "shared", Config::strict())
+        .unwrap()
+        .route("/b/{status}", "shared", Config::strict())
+        .unwrap();
+    let router = Router::new()
+        .route("/own/{status}", echo())
+        .route("/a/{status}", echo())
+        .route("/b/{status}", echo());
+    let url = serve(router.layer(layer)).await;
+
+    for call in 0..100 {
+        assert_eq!(fetch(&url, &format!("/own/{}", 400 + call)).await.status(), 400 + call);
+        assert_eq!(fetch(&url, &format!("/unknown/{call}")).await.status(), 404);
+    }
+    for status in [500, 502, 503] {
+        assert_eq!(fetch(&url, &format!("/a/{status}")).await.status(), status);
+    }
+    assert_eq!(fetch(&url, "/own/200").await.status(), 200);
+    let rejected = fetch(&url, "/b/200").await;
+    assert_eq!(
+        (rejected.status().as_u16(), &rejected.headers()["content-type"]),
+        (503, &"application/problem+json".parse().unwrap())
+    );
+    assert!(
+        (580..=600).contains(&rejected.headers()["retry-after"].to_str().unwrap().parse::<u32>().unwrap())
+    );
+    assert_eq!(json(rejected).await["code"], "SVC001");
+    let names: Vec<_> = manager.statuses().into_iter().map(|status| status.name).collect();
+    assert_eq!(names, ["/own/{status}", "api", "shared"]);
+}
+
+#[tokio::test]
+async fn another_breaker_s_503_does_not_open_the_route() {
+    let manager = CircuitBreakerManager::with_defaults();
+    let db = GuardedPool::<sqlx::Postgres>::builder(format!("postgres://127.0.0.1:{}/x", free_port()))
+        .build()
+        .unwrap();
+    let handler = async move || sqlx::raw_sql("SELECT 1").execute(&db).await.map(drop).map_err(Error::Call);
+    let url =
+        serve(Router::new().route("/", get(handler)).layer(CircuitBreakerLayer::for_api(&manager))).await;
+    for _ in 0..30 {
+        let response = fetch(&url, "/").await;
+        assert_eq!(
+            (response.status().as_u16(), response.headers()["retry-after"].to_str().unwrap()),
+            (503, "1")
+        );
+    }
+    assert_eq!(manager.statistics().metrics.failures, 0);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn it_keeps_the_readiness_contract() {
+    let layer = CircuitBreakerLayer::new(&CircuitBreaker::new("api", Config::default()).unwrap());
+    let inner = tower::service_fn(async |_: Request<()>| {
+        tokio::task::yield_now().await;
+        Ok::<_, Infallible>(StatusCode::OK)
+    });
+    let limited = ServiceBuilder::new().layer(&layer).concurrency_limit(1).service(inner);
+    let buffered = ServiceBuilder::new().layer(&layer).buffer(4).concurrency_limit(1).service(inner);
+    let call = |_| {
+        let (limited, buffered) =
+            (limited.clone().oneshot(Request::new(())), buffered.clone().oneshot(Request::new(())));
+        tokio::spawn(async { (limited.await.unwrap().status(), buffered.await.unwrap().status()) })
+    };
+    for statuses in join_all((0..5_000).map(call)).await {
+        assert_eq!(statuses.unwrap(), (StatusCode::OK, StatusCode::OK));
+    }
+}
+
+#[derive(Clone, Default)]
+struct NeverReady(Arc<AtomicUsize>);
+
+impl Service<Request<()>> for NeverReady {
+    type Response = StatusCode;
+    type Error = Infallible;
+    type Future = Ready<Result<StatusCode, Infallible>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        self.0.fetch_add(1, SeqCst);
+        Poll::Pending
+    }
+
+    fn call(&mut self, _: Request<()>) -> Self::Future {
+        ready(Ok(StatusCode::IM_A_TEAPOT))
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_is_never_ready_trips_it_and_is_then_left_alone() {
+    let (breaker, inner) =
+        (CircuitBreaker::new("api", Config::for_database()).unwrap(), NeverReady::default());
+    let service = CircuitBreakerLayer::new(&breaker).layer(inner.clone());
+    for _ in 0..3 {
+        assert_eq!(service.clone().oneshot(Request::new(())).await.unwrap().status(), 503);
+    }
+    let (polls, started) = (inner.0.load(SeqCst), tokio::time::Instant::now());
+    let response = service.oneshot(Request::new(())).await.unwrap();
+    assert!(response.headers().contains_key("retry-after"));
+    assert_eq!((breaker.state(), inner.0.load(SeqCst), started.elapsed()), (Open, polls, ms(0)));
+}

@@ -1,0 +1,146 @@
+//! Every test that goes through the public API, in one binary.
+
+/// Makes a test of a scenario for each kind of pool listed, or for each in a named group.
+macro_rules! on_each {
+    (all: $($scenario:ident),+) => {
+        on_each!([postgres, postgres_sqlx, postgres_deadpool, mysql, mysql_sqlx, sqlite, sqlite_sqlx]: $($scenario),+);
+    };
+    (networked: $($scenario:ident),+) => {
+        on_each!([postgres, postgres_sqlx, postgres_deadpool, mysql, mysql_sqlx]: $($scenario),+);
+    };
+    (postgres: $($scenario:ident),+) => {
+        on_each!([postgres, postgres_sqlx, postgres_deadpool]: $($scenario),+);
+    };
+    ($kinds:tt: $($scenario:ident),+) => {
+        $(on_each!(@one $scenario $kinds);)+
+    };
+    (@one $scenario:ident [$($kind:ident),+]) => {
+        mod $scenario {
+            $(
+                #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+                async fn $kind() {
+                    super::$scenario($crate::kinds::$kind).await;
+                }
+            )+
+        }
+    };
+}
+
+#[allow(non_upper_case_globals, reason = "they double as test names")]
+mod kinds {
+    use crate::support::rig::{Engine, Kind, Pool};
+
+    pub const postgres: Kind = Kind(Engine::Postgres, Pool::BuiltIn);
+    pub const postgres_sqlx: Kind = Kind(Engine::Postgres, Pool::Sqlx);
+    pub const postgres_deadpool: Kind = Kind(Engine::Postgres, Pool::Deadpool);
+    pub const mysql: Kind = Kind(Engine::MySql, Pool::BuiltIn);
+    pub const mysql_sqlx: Kind = Kind(Engine::MySql, Pool::Sqlx);
+    pub const sqlite: Kind = Kind(Engine::Sqlite, Pool::BuiltIn);
+    pub const sqlite_sqlx: Kind = Kind(Engine::Sqlite, Pool::Sqlx);
+}
+
+mod prelude {
+    pub use std::{
+        sync::{
+            Arc,
+            atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
+        },
+        time::{Duration, Instant},
+    };
+
+    pub use db_circuit_breaker::{CircuitBreakerConfig as Config, CircuitState::*, *};
+    pub use futures_util::future::join_all;
+
+    pub(crate) use crate::{
+        kinds,
+        support::{
+            eventually, free_port, ms, pause,
+            proxy::Trap,
+            rig::{Db, Engine, How, Kind, Pool, Reply, Rig, Step},
+            server::{PASSWORD, Server},
+        },
+    };
+
+    /// The database preset, as the scenarios have it: a 1 s deadline and a 2 s recovery timeout.
+    pub fn brisk() -> Config {
+        Config { deadline: Some(ms(1_000)), recovery_timeout: ms(2_000), ..Config::for_database() }
+    }
+
+    pub fn breaker_error<T: std::fmt::Debug, E: std::fmt::Debug>(
+        result: Result<T, Error<E>>,
+    ) -> BreakerError {
+        match result {
+            Err(Error::Breaker(error)) => error,
+            other => panic!("expected a breaker's error, got {other:?}"),
+        }
+    }
+
+    pub fn cause_kind<T: std::fmt::Debug, E: std::fmt::Debug>(result: Result<T, Error<E>>) -> CauseKind {
+        let error = breaker_error(result);
+        error.cause().unwrap_or_else(|| panic!("{error} has no cause")).kind()
+    }
+
+    /// Fails calls until the breaker opens.
+    pub fn trip(breaker: &CircuitBreaker) {
+        while let Ok(permit) = breaker.admit() {
+            permit.failure("down");
+        }
+    }
+
+    /// Serves `router` on loopback for the rest of the test, and returns its URL.
+    pub async fn serve(router: axum::Router) -> String {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        tokio::spawn(axum::serve(listener, router).into_future());
+        url
+    }
+
+    pub fn http() -> reqwest::Client {
+        reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap()
+    }
+
+    pub async fn json(response: reqwest::Response) -> serde_json::Value {
+        serde_json::from_str(&response.text().await.unwrap()).unwrap()
+    }
+
+    /// Starts `call` every `gap` ms, `count` times, whether or not earlier ones have ended.
+    pub async fn traffic<T: Send + 'static, F>(count: usize, gap: u64, call: impl Fn(usize) -> F) -> Vec<T>
+    where
+        F: Future<Output = T> + Send + 'static,
+    {
+        let mut calls = Vec::new();
+        for index in 0..count {
+            calls.push(tokio::spawn(call(index)));
+            pause(gap).await;
+        }
+        join_all(calls).await.into_iter().map(Result::unwrap).collect()
+    }
+}
+
+#[path = "../support/mod.rs"]
+mod support;
+
+mod bank;
+mod breaker;
+mod built_in_pool;
+mod classification;
+mod command;
+mod connections;
+mod examples;
+mod failover;
+mod fallbacks;
+mod fleet;
+mod health;
+mod http_client;
+mod layer;
+mod manager;
+mod outages;
+mod pgbouncer;
+mod processes;
+mod retries;
+mod settings;
+mod sqlite;
+mod stores;
+mod telemetry;
+mod tls;
+mod transactions;

@@ -1,0 +1,277 @@
+//! Noticing an outage, naming it, and recovering from it.
+
+use futures_util::TryStreamExt;
+use sqlx::Executor;
+
+use crate::prelude::*;
+
+on_each!(networked:
+    a_refusing_database_opens_the_circuit_and_its_return_closes_it,
+    a_silent_database_releases_waiters_and_then_statements,
+    each_cause_is_named,
+    a_busy_pool_is_no_outage,
+    pooled_connections_keep_serving_when_new_ones_are_refused,
+    the_prober_keeps_out_of_the_pool,
+    a_slow_connect_is_not_an_outage,
+    no_trial_gets_stuck,
+    a_job_can_wait_for_recovery
+);
+on_each!(postgres: a_connection_limit_is_named_and_pooled_connections_keep_serving);
+on_each!([postgres, mysql]: a_short_silence_spares_statements_and_does_not_hold_up_recovery);
+
+async fn a_refusing_database_opens_the_circuit_and_its_return_closes_it(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    rig.proxy().go_down();
+    let db = rig.db();
+    let mut events = db.breaker.subscribe();
+    for _ in 0..2 {
+        let started = Instant::now();
+        eventually("it rejects", async || db.execute("SELECT 1").await.unwrap_err().rejection().is_some())
+            .await;
+        assert!(started.elapsed() < ms(5_000));
+        eventually("a probe fails", async || db.breaker.health().codes.contains(&Code::HealthCheckFailed))
+            .await;
+        assert_eq!(cause_kind(db.execute("SELECT 1").await), CauseKind::Unreachable);
+        rig.proxy().heal();
+        assert!(db.recovers().await < ms(8_000), "long before the recovery timeout");
+        rig.proxy().go_down();
+    }
+    let mut story = Vec::new();
+    while story.last() != Some(&"closed".to_owned()) {
+        story.push(match events.recv().await.unwrap() {
+            Event::StateChanged { to, .. } => to.to_string(),
+            event => event.code().unwrap().to_string(),
+        });
+    }
+    story.retain(|entry| entry != "SVC003");
+    assert_eq!(story, ["open", "half-open", "SVC004", "closed"]);
+}
+
+async fn a_silent_database_releases_waiters_and_then_statements(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let db = rig.db();
+    db.fill().await;
+    let sent = tokio::spawn(join_all((0..10).map(|_| db.execute(rig.sleep(3.0)))));
+    eventually("the queries run", async || rig.running("(3)").await == 10).await;
+    rig.proxy().go_silent();
+    let started = Instant::now();
+    for waiter in join_all((0..20).map(|_| db.execute("SELECT 1"))).await {
+        assert_eq!(
+            waiter.unwrap_err().rejection().unwrap().last_cause().unwrap().kind(),
+            CauseKind::TimedOut
+        );
+    }
+    assert!(started.elapsed() < ms(8_000), "{:?}", started.elapsed());
+    assert!(sent.await.unwrap().into_iter().all(|reply| reply.unwrap_err().is_outcome_unknown()));
+    assert!((ms(3_000)..ms(15_000)).contains(&started.elapsed()), "{:?}", started.elapsed());
+    rig.proxy().heal();
+    assert!(db.recovers().await < ms(8_000));
+    db.fill().await;
+}
+
+async fn a_short_silence_spares_statements_and_does_not_hold_up_recovery(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let db = rig.db_with(2, Config::for_database());
+    db.fill().await;
+    let long = tokio::spawn(join_all((0..2).map(|_| db.execute(rig.sleep(9.0)))));
+    eventually("the queries run", async || rig.running("(9)").await == 2).await;
+    rig.proxy().stall();
+    eventually("it opens", async || db.breaker.state() == Open).await;
+    pause(300).await;
+    rig.proxy().heal();
+    db.recovers().await;
+    assert!(!long.is_finished(), "recovery did not wait for the statements");
+    assert!(long.await.unwrap().iter().all(Result::is_ok));
+    eventually("the pool is back to its size", async || rig.proxy().open_flows() <= 2).await;
+}
+
+async fn each_cause_is_named(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let first_error = async |url: &str, deadline| {
+        let error = breaker_error(Db::open(kind, url, 2, brisk()).within(deadline).execute("SELECT 1").await);
+        assert!(!format!("{error} {error:?}").contains(PASSWORD) && !error.is_outcome_unknown());
+        error.cause().unwrap_or_else(|| panic!("{error}")).kind()
+    };
+    let started = Instant::now();
+    assert_eq!(first_error(&rig.url_at(free_port()), 30_000).await, CauseKind::Unreachable);
+    assert_eq!(
+        first_error(&rig.url().replace(PASSWORD, "marker-secret-2"), 30_000).await,
+        CauseKind::LoginRejected
+    );
+    assert_eq!(
+        first_error(&rig.url().replace("marker_db", "missing"), 30_000).await,
+        CauseKind::LoginRejected
+    );
+    assert!(started.elapsed() < ms(10_000));
+    rig.proxy().stall();
+    assert_eq!(first_error(&rig.url(), 1_000).await, CauseKind::TimedOut);
+}
+
+async fn a_connection_limit_is_named_and_pooled_connections_keep_serving(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let db = rig.db();
+    db.execute("SELECT 1").await.unwrap();
+    rig.admin.execute(format!("ALTER DATABASE {} CONNECTION LIMIT 0", rig.name)).await.unwrap();
+    assert_eq!(cause_kind(rig.db().execute("SELECT 1").await), CauseKind::TooManyConnections);
+    let replies = join_all([1.5, 0.01, 0.01, 0.01].map(|seconds| db.execute(rig.sleep(seconds)))).await;
+    assert!(replies.iter().all(Result::is_ok), "{replies:?}");
+    assert_eq!(db.opened(), 0);
+}
+
+async fn a_busy_pool_is_no_outage(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let db = rig.db_with(2, Config { max_waiting: 10, ..Config::for_database() });
+    db.fill().await;
+    let holders = tokio::spawn(join_all((0..2).map(|_| db.execute(rig.sleep(3.0)))));
+    eventually("the queries run", async || rig.running("(3)").await == 2).await;
+    let replies = join_all((0..15).map(|_| db.within(1_000).execute("SELECT 1"))).await;
+    let limits = replies.into_iter().map(|reply| match breaker_error(reply) {
+        BreakerError::Saturated(limit) => limit,
+        other => panic!("{other}"),
+    });
+    let (busy, turned_away): (Vec<_>, Vec<_>) = limits.partition(|&limit| limit == Saturation::PoolBusy);
+    assert_eq!((busy.len(), turned_away), (10, vec![Saturation::TooManyWaiting; 5]));
+    assert!(holders.await.unwrap().iter().all(Result::is_ok));
+    assert_eq!((db.opened(), db.breaker.metrics().failures), (0, 0));
+}
+
+async fn pooled_connections_keep_serving_when_new_ones_are_refused(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let db = rig.db();
+    join_all((0..2).map(|_| db.execute(rig.sleep(0.1)))).await;
+    rig.proxy().refuse();
+    let replies = traffic(100, 5, |_| db.execute(rig.sleep(0.02))).await;
+    assert!(replies.iter().all(Result::is_ok), "{:?}", replies.iter().find(|reply| reply.is_err()));
+    assert_eq!(db.opened(), 0);
+}
+
+async fn the_prober_keeps_out_of_the_pool(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let db = rig.db_with(2, Config::for_database());
+    db.fill().await;
+    pause(1_500).await;
+    let connects = rig.proxy().accepted().len();
+    pause(1_000).await;
+    assert_eq!(rig.proxy().accepted().len(), connects, "an idle database is left to sleep");
+
+    rig.proxy().go_down();
+    eventually("it opens", async || db.execute("SELECT 1").await.unwrap_err().rejection().is_some()).await;
+    pause(200).await;
+    rig.proxy().stall();
+    let mut crowded = 0;
+    for _ in 0..200 {
+        crowded += u32::from(rig.proxy().open_flows() > 2);
+        pause(20).await;
+    }
+    // The proxy may see a new probe just before it sees the last one close.
+    assert!(crowded < 10, "{crowded}");
+    rig.proxy().heal();
+    eventually("it is ready with no call", async || db.breaker.state() == HalfOpen).await;
+    db.fill().await;
+}
+
+async fn a_slow_connect_is_not_an_outage(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    rig.proxy().delay_handshake(ms(1_500));
+    let db = rig.db();
+    db.execute(rig.sleep(2.0)).await.unwrap();
+    assert_eq!((db.opened(), db.breaker.metrics().failed_probes), (0, 0));
+}
+
+async fn no_trial_gets_stuck(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let config = Config {
+        probing: false,
+        half_open_max_attempts: 1,
+        success_threshold: 1,
+        recovery_timeout: ms(200),
+        ..brisk()
+    };
+    let db = rig.db_with(2, config);
+    rig.proxy().go_down();
+    eventually("it opens", async || db.execute("SELECT 1").await.unwrap_err().rejection().is_some()).await;
+    rig.proxy().heal();
+    pause(250).await;
+    assert!(tokio::time::timeout(ms(100), db.execute(rig.sleep(0.3))).await.is_err());
+    assert!(tokio::spawn(db.execute(Step::Panic)).await.is_err());
+    assert_eq!(db.breaker.state(), HalfOpen);
+    assert!(breaker_error(db.execute(rig.sleep(3.0)).await).is_timeout());
+    pause(250).await;
+    assert!(matches!(db.within(10_000).execute("SELEC").await, Err(Error::Call(_))));
+    assert_eq!(db.breaker.state(), Closed);
+}
+
+async fn a_job_can_wait_for_recovery(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    rig.proxy().go_down();
+    let db = rig.db().patient();
+    let jobs =
+        tokio::spawn(join_all((0..20).map(|_| db.run(How::Transaction, ["INSERT INTO t VALUES (1, 1)"]))));
+    eventually("it opens", async || db.breaker.state() == Open).await;
+    pause(500).await;
+    rig.proxy().heal();
+    assert!(jobs.await.unwrap().iter().all(Result::is_ok));
+    assert_eq!(rig.admin.number("SELECT count(*) FROM t").await, 20);
+}
+
+#[tokio::test]
+async fn commit_rollback_and_streams_end_at_the_deadline() {
+    let rig = Rig::new(kinds::postgres).await;
+    let db = GuardedPool::<sqlx::Postgres>::connect(rig.url()).await.unwrap();
+    db.breaker().set_mode(Mode::HoldClosed, None);
+    let db = db.deadline(ms(700));
+    let found = |error: sqlx::Error| BreakerError::find(&error).cloned().unwrap();
+
+    rig.proxy().trap("COMMIT", Trap::Freeze);
+    assert!(found(db.begin().await.unwrap().commit().await.unwrap_err()).is_outcome_unknown());
+    rig.proxy().trap("ROLLBACK; SELECT", Trap::Freeze);
+    assert!(found(db.begin().await.unwrap().rollback().await.unwrap_err()).is_timeout());
+
+    let trickle = "SELECT repeat('x', 20000), pg_sleep(0.1) FROM generate_series(1, 15)";
+    assert_eq!(
+        (&db).fetch(trickle).try_collect::<Vec<_>>().await.unwrap().len(),
+        15,
+        "only each wait is bounded"
+    );
+    let mut rows = (&db).fetch(trickle);
+    rows.try_next().await.unwrap();
+    rig.proxy().freeze();
+    assert!(found(rows.try_collect::<Vec<_>>().await.unwrap_err()).is_timeout());
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn instances_do_not_reconnect_all_at_once() {
+    let rig = Rig::new(kinds::postgres).await;
+    let instances: Vec<_> = (0..20).map(|_| rig.db_with(4, Config::for_database())).collect();
+    // With no backend, the proxy still counts each attempt.
+    rig.proxy().switch(free_port());
+    let open = async |db: &Db| while db.execute("SELECT 1").await.unwrap_err().rejection().is_none() {};
+    join_all(instances.iter().map(open)).await;
+    pause(2_000).await;
+    let before = rig.proxy().accepted().len();
+    pause(2_000).await;
+    let healed = rig.proxy().accepted().len();
+    assert!(healed - before <= 120, "{} attempts in 2 s", healed - before);
+
+    rig.proxy().delay_handshake(ms(100));
+    rig.proxy().switch(crate::support::server::POSTGRES.port);
+    join_all(instances.iter().map(Db::fill)).await;
+    let times = rig.proxy().accepted().split_off(healed);
+    let busiest =
+        times.iter().map(|&from| times.iter().filter(|&&at| at >= from && at - from < ms(100)).count()).max();
+    assert!(busiest.unwrap() <= times.len() / 2, "{busiest:?} of {}", times.len());
+    assert!(instances.iter().all(|db| db.opened() == 1));
+}
+
+#[tokio::test]
+async fn the_probe_can_be_replaced() {
+    let rig = Rig::new(kinds::postgres).await;
+    let db = rig.db();
+    db.breaker.set_health_check(|| async { Err("not yet".into()) });
+    rig.proxy().go_down();
+    eventually("it opens", async || db.execute("SELECT 1").await.unwrap_err().rejection().is_some()).await;
+    rig.proxy().heal();
+    pause(1_500).await;
+    assert_eq!(db.breaker.health().last_cause.unwrap().to_string(), "not yet");
+    assert_eq!(db.breaker.state(), Open);
+}

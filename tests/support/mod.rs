@@ -1,0 +1,41 @@
+//! Throwaway servers and a fault proxy, shared by the tests and the benchmarks.
+#![allow(dead_code, reason = "each user needs a different part")]
+
+pub mod bank;
+pub mod proxy;
+pub mod rig;
+pub mod server;
+
+use std::{
+    net::TcpListener,
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
+    time::{Duration, Instant},
+};
+
+pub const fn ms(millis: u64) -> Duration {
+    Duration::from_millis(millis)
+}
+
+pub async fn pause(millis: u64) {
+    tokio::time::sleep(ms(millis)).await;
+}
+
+/// A free port below the ephemeral range, so that it stays free while its server is stopped.
+pub fn free_port() -> u16 {
+    static NEXT: AtomicU32 = AtomicU32::new(0);
+    let candidate = |_| (12_000 + (std::process::id() * 997 + NEXT.fetch_add(1, Relaxed)) % 20_000) as u16;
+    (0..20_000)
+        .map(candidate)
+        .find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok())
+        .expect("a free port")
+}
+
+/// Waits for `condition`, failing the test after a generous limit, and says how long it took.
+pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) -> Duration {
+    let started = Instant::now();
+    while !condition().await {
+        assert!(started.elapsed() < Duration::from_secs(20), "never happened: {what}");
+        pause(10).await;
+    }
+    started.elapsed()
+}
