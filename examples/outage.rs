@@ -56,7 +56,8 @@ async fn behind_a_proxy<DB: Engine>(url: &str, default_port: u16) -> anyhow::Res
         url.socket_addrs(|| Some(default_port)).context("DATABASE_URL has no host that resolves")?;
     let answers = |server: &_| std::net::TcpStream::connect_timeout(server, Duration::from_secs(3)).is_ok();
     let server = servers.into_iter().find(answers).context("nothing listens at DATABASE_URL")?;
-    let proxy = proxy::Proxy::new(std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port(), server);
+    let free_port = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
+    let proxy = proxy::Proxy::new(free_port, server);
     url.set_host(Some("127.0.0.1"))?;
     url.set_port(Some(proxy.port)).ok().context("DATABASE_URL cannot have a port")?;
     println!("Database: {} at {server}, through a loopback proxy", DB::NAME);

@@ -1,8 +1,4 @@
-#[cfg(not(all(test, circuit_loom)))]
 use std::sync::atomic::{AtomicU64, Ordering};
-
-#[cfg(all(test, circuit_loom))]
-use loom::sync::atomic::{AtomicU64, Ordering};
 
 use crate::circuit::{Circuit, CircuitState, Generation, Reason, Step};
 
@@ -15,26 +11,50 @@ pub(crate) struct Transition {
     pub generation: Generation,
 }
 
+/// An atomic word: the standard one, or loom's under test.
+pub(crate) trait Word {
+    fn get(&self) -> u64;
+
+    fn replace(&self, old: u64, new: u64) -> Result<u64, u64>;
+}
+
+macro_rules! word {
+    ($Atomic:ty) => {
+        impl Word for $Atomic {
+            #[inline]
+            fn get(&self) -> u64 {
+                self.load(Ordering::Acquire)
+            }
+
+            #[inline]
+            fn replace(&self, old: u64, new: u64) -> Result<u64, u64> {
+                self.compare_exchange(old, new, Ordering::AcqRel, Ordering::Acquire)
+            }
+        }
+    };
+}
+
+word!(AtomicU64);
+
 /// The circuit, shared between threads without a lock.
 #[derive(Debug, Default)]
-pub(crate) struct CircuitCell(AtomicU64);
+pub(crate) struct CircuitCell<W = AtomicU64>(W);
 
-impl CircuitCell {
+impl<W: Word> CircuitCell<W> {
     #[inline]
     pub fn load(&self) -> Circuit {
-        Circuit::unpack(self.0.load(Ordering::Acquire))
+        Circuit::unpack(self.0.get())
     }
 
     /// Applies `rule` to the current circuit, again if another thread got in first.
     #[inline]
     pub fn update<T>(&self, rule: impl Fn(Circuit) -> (Step, T)) -> (Option<Transition>, T) {
-        let mut word = self.0.load(Ordering::Acquire);
+        let mut word = self.0.get();
         loop {
             let before = Circuit::unpack(word);
             let ((after, reason), output) = rule(before);
             if after != before
-                && let Err(current) =
-                    self.0.compare_exchange(word, after.pack(), Ordering::AcqRel, Ordering::Acquire)
+                && let Err(current) = self.0.replace(word, after.pack())
             {
                 word = current;
                 continue;
@@ -50,12 +70,16 @@ impl CircuitCell {
     }
 }
 
-#[cfg(all(test, circuit_loom))]
+#[cfg(test)]
 mod loom_tests {
     use loom::{sync::Arc, thread};
 
     use super::*;
     use crate::circuit::{Admission, CircuitBreakerConfig, Outcome};
+
+    type CircuitCell = super::CircuitCell<loom::sync::atomic::AtomicU64>;
+
+    word!(loom::sync::atomic::AtomicU64);
 
     fn config() -> CircuitBreakerConfig {
         CircuitBreakerConfig { failure_threshold: 2, half_open_max_attempts: 2, ..Default::default() }

@@ -28,8 +28,8 @@ const LONGEST_RETRY_WAIT: Duration = Duration::from_secs(5);
 /// A 5xx, a 429, a timeout and a transport error are failures. As with reqwest, a response is `Ok`
 /// whatever its status. The deadline covers the response's head, not its body.
 ///
-/// A request that could not connect is retried. So is an idempotent one after a transport error or
-/// a 429, 500, 502, 503 or 504, unless its body is a stream. `Retry-After` delays a retry by up to
+/// A request with an idempotent method is retried after a transport error or a 429, 500, 502, 503
+/// or 504, unless its body is a stream. `Retry-After` delays a retry by up to
 /// 5 s, and if the circuit opens it sets for how long, up to `recovery_timeout`.
 ///
 /// Dropping a call's future drops its request, which may still take effect.
@@ -107,8 +107,9 @@ impl HttpClientCircuitBreaker {
     /// Sends any request under the service's breaker.
     ///
     /// # Errors
-    /// reqwest's error if the request is malformed; [`BreakerError::OutcomeUnknown`] if a request
-    /// that may change something got no response; any other [`BreakerError`] if it changed nothing.
+    /// reqwest's error if the request is malformed. If one that may change something gets no
+    /// response, reqwest's error for a failed connect and [`BreakerError::OutcomeUnknown`] for the
+    /// rest. Any other [`BreakerError`] means that it changed nothing.
     pub async fn send(&self, service: &str, request: RequestBuilder) -> Reply {
         let (client, request) = request.build_split();
         let request = request.map_err(Error::Call)?;
@@ -132,7 +133,7 @@ impl HttpClientCircuitBreaker {
             let spare = request.try_clone();
             let (result, took) = match attempts.run(&mut permit, transport.send(request)).await {
                 Err(BreakerError::OutcomeUnknown(cause)) => {
-                    return Err(unanswered(&method, true, cause).into());
+                    return Err(unanswered(&method, cause).into());
                 }
                 other => other?,
             };
@@ -151,13 +152,16 @@ impl HttpClientCircuitBreaker {
                     let Some(cause) = T::as_reqwest(&error).and_then(transport_failure) else {
                         return Err(Error::Call(error));
                     };
-                    // After a redirect, a failed connect is not the first request's.
-                    let url = T::as_reqwest(&error).and_then(reqwest::Error::url);
-                    let is_unsent =
-                        cause.kind() == CauseKind::Unreachable && spare.as_ref().map(Request::url) == url;
-                    maybe_applied |= !is_unsent;
-                    let may_retry = is_unsent || (is_repeatable && cause.kind() != CauseKind::TimedOut);
-                    (Err(unanswered(&method, maybe_applied, cause.clone()).into()), cause, None, may_retry)
+                    // A failed connect may be a redirect's, after the request itself took effect.
+                    // reqwest does not tell, so no claim is made and its own error is passed on.
+                    let is_connect = cause.kind() == CauseKind::Unreachable;
+                    let error = match is_connect && !maybe_applied && !method.is_safe() {
+                        true => Error::Call(error),
+                        false => unanswered(&method, cause.clone()).into(),
+                    };
+                    maybe_applied |= !is_connect;
+                    let may_retry = is_repeatable && cause.kind() != CauseKind::TimedOut;
+                    (Err(error), cause, None, may_retry)
                 }
             };
             permit.fail(cause, took);
@@ -182,12 +186,8 @@ fn is_failure(status: StatusCode) -> bool {
     status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS
 }
 
-fn unanswered(method: &Method, was_sent: bool, cause: Cause) -> BreakerError {
-    if was_sent && !method.is_safe() {
-        BreakerError::OutcomeUnknown(cause)
-    } else {
-        BreakerError::Unavailable(cause)
-    }
+fn unanswered(method: &Method, cause: Cause) -> BreakerError {
+    if !method.is_safe() { BreakerError::OutcomeUnknown(cause) } else { BreakerError::Unavailable(cause) }
 }
 
 fn transport_failure(error: &reqwest::Error) -> Option<Cause> {

@@ -97,12 +97,12 @@ async fn only_what_is_safe_to_repeat_is_retried() {
     let url = format!("http://127.0.0.1:{}/200?key=hunter2", proxy.port);
     proxy.trap("POST", Trap::LoseReply);
     assert!(client.post("api", &url, "x").await.unwrap_err().is_outcome_unknown());
-    assert!(client.post("api", mock.at("away"), "x").await.unwrap_err().is_outcome_unknown());
+    assert!(client.post("api", mock.at("away"), "x").await.unwrap_err().call_error().unwrap().is_connect());
     assert_eq!(mock.take_hits(), 2);
 
     proxy.go_down();
     let retries = mock.manager.statistics().metrics.retries;
-    let error = breaker_error(client.post("api", &url, "x").await);
+    let error = breaker_error(client.get("api", &url).await);
     assert!(
         matches!(error, BreakerError::Unavailable(_)) && !error.to_string().contains("hunter2"),
         "{error}"

@@ -54,9 +54,10 @@ mod prelude {
     pub(crate) use crate::{
         kinds,
         support::{
-            eventually, free_port, ms, pause,
+            eventually, free_port, http, ms, pause,
             proxy::Trap,
             rig::{Db, Engine, How, Kind, Pool, Reply, Rig, Step},
+            serve,
             server::{PASSWORD, Server},
         },
     };
@@ -80,23 +81,26 @@ mod prelude {
         error.cause().unwrap_or_else(|| panic!("{error} has no cause")).kind()
     }
 
+    /// True in a child process that runs only `test`; in the parent, runs that and checks it.
+    pub fn is_alone(test: &str) -> bool {
+        if std::env::var_os("TEST_IS_ALONE").is_some() {
+            return true;
+        }
+        let output = std::process::Command::new(std::env::current_exe().unwrap())
+            .args(["--exact", test])
+            .env("TEST_IS_ALONE", "1")
+            .output()
+            .unwrap();
+        let text = String::from_utf8_lossy(&output.stdout);
+        assert!(text.contains("1 passed"), "{text}");
+        false
+    }
+
     /// Fails calls until the breaker opens.
     pub fn trip(breaker: &CircuitBreaker) {
         while let Ok(permit) = breaker.admit() {
             permit.failure("down");
         }
-    }
-
-    /// Serves `router` on loopback for the rest of the test, and returns its URL.
-    pub async fn serve(router: axum::Router) -> String {
-        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let url = format!("http://{}", listener.local_addr().unwrap());
-        tokio::spawn(axum::serve(listener, router).into_future());
-        url
-    }
-
-    pub fn http() -> reqwest::Client {
-        reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap()
     }
 
     pub async fn json(response: reqwest::Response) -> serde_json::Value {
@@ -134,6 +138,7 @@ mod health;
 mod http_client;
 mod layer;
 mod manager;
+mod memory;
 mod outages;
 mod pgbouncer;
 mod processes;

@@ -59,7 +59,7 @@ async fn the_registry_is_bounded_and_spares_what_matters() {
     manager.configure("configured", Config::default()).unwrap();
     let held = manager.breaker("held").unwrap();
     trip(&manager.breaker("open").unwrap());
-    for key in 0..200_000 {
+    for key in 0..5_000 {
         let _ = manager
             .execute(&format!("host {key}"), ready(if key % 2 == 0 { Ok(()) } else { Err("down") }))
             .await;

@@ -4,21 +4,6 @@ use std::{io::Write, process::Command, sync::Mutex};
 
 use crate::{prelude::*, support::server::program};
 
-/// True in a child process that runs only `test`; in the parent, runs that and checks it.
-fn is_alone(test: &str) -> bool {
-    if std::env::var_os("TEST_IS_ALONE").is_some() {
-        return true;
-    }
-    let output = Command::new(std::env::current_exe().unwrap())
-        .args(["--exact", test])
-        .env("TEST_IS_ALONE", "1")
-        .output()
-        .unwrap();
-    let text = String::from_utf8_lossy(&output.stdout);
-    assert!(text.contains("1 passed"), "{text}");
-    false
-}
-
 #[derive(Clone, Default)]
 struct Log(Arc<Mutex<Vec<u8>>>);
 
@@ -88,7 +73,7 @@ async fn metrics_have_bounded_labels_and_the_alerts_use_them() {
         r#"circuit_breaker_pool_max_connections{service="database"} 10"#,
         r#"circuit_breaker_calls_total{service="other",outcome="success"} 801"#,
     ] {
-        assert!(text.lines().any(|shown| shown == line), "{line} is missing");
+        assert!(text.lines().any(|shown| shown == line), "{line} is missing from {text:.3000}");
     }
     drop(held);
 

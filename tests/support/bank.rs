@@ -36,6 +36,17 @@ pub struct Ledger {
     pub crashes: usize,
 }
 
+impl Ledger {
+    pub fn summary(&self, applied: usize) -> String {
+        let [acknowledged, refused, unknown] =
+            [&self.acknowledged, &self.refused, &self.unknown].map(Vec::len);
+        format!(
+            "{acknowledged} acknowledged, {refused} refused, {unknown} unknown or dropped ({applied} applied), {} faults ({} crashes)",
+            self.faults, self.crashes
+        )
+    }
+}
+
 impl Bank {
     pub async fn open(kind: Kind, seed: u64) -> Self {
         let server = match kind.0 {
@@ -146,6 +157,7 @@ impl Bank {
     pub async fn audit(&self, ledger: &Ledger) -> usize {
         if self.server.is_some() {
             self.rig.proxy().clear_trap();
+            self.rig.proxy().forget_accepted();
         }
         self.db.fill().await;
         let admin = &self.rig.admin;

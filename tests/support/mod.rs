@@ -39,3 +39,24 @@ pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) ->
     }
     started.elapsed()
 }
+
+/// Serves `router` on loopback for the rest of the test, and returns its URL.
+pub async fn serve(router: axum::Router) -> String {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(axum::serve(listener, router).into_future());
+    url
+}
+
+pub fn http() -> reqwest::Client {
+    let builder = reqwest::Client::builder().no_proxy();
+    // Loading the system's certificates would take longer than most tests.
+    #[cfg(feature = "cli")]
+    let builder = builder.tls_certs_only([]);
+    builder.build().unwrap()
+}
+
+/// A number from the environment.
+pub fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |text| text.parse().expect(name))
+}

@@ -159,6 +159,10 @@ impl Proxy {
         self.state.accepted.lock().unwrap().clone()
     }
 
+    pub fn forget_accepted(&self) {
+        *self.state.accepted.lock().unwrap() = Vec::new();
+    }
+
     /// Flows whose client has not closed its socket.
     pub fn open_flows(&self) -> usize {
         self.state.flows.lock().unwrap().len()
