@@ -2,7 +2,13 @@
 
 mod measure;
 
-use std::{alloc::System, future::ready, hint::black_box};
+use std::{
+    alloc::System,
+    future::ready,
+    hint::black_box,
+    pin::{Pin, pin},
+    task::{Context, Poll, Waker},
+};
 
 use db_circuit_breaker::{CircuitBreaker, CircuitBreakerConfig, CircuitBreakerManager};
 use futures_util::FutureExt;
@@ -14,6 +20,15 @@ static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 fn work() -> Result<u64, &'static str> {
     Ok(black_box(1))
+}
+
+/// Polls a future where it stands, as `.await` does.
+#[inline(always)]
+fn finish<F: Future>(call: Pin<&mut F>) -> F::Output {
+    match call.poll(&mut Context::from_waker(Waker::noop())) {
+        Poll::Ready(output) => black_box(output),
+        Poll::Pending => unreachable!("the call never waits"),
+    }
 }
 
 fn row(name: &str, ours: impl Fn() + Sync, recloser: impl Fn() + Sync, failsafe: impl Fn() + Sync) {
@@ -54,12 +69,12 @@ fn main() {
     sync_row("Sync success", true);
     row(
         "Async success",
-        || assert!(ours.execute(ready(work())).now_or_never().unwrap().is_ok()),
-        || assert!(async_recloser.call(ready(work())).now_or_never().unwrap().is_ok()),
-        || assert!(async_failsafe(ready(work())).now_or_never().unwrap().is_ok()),
+        || assert!(finish(pin!(ours.execute(ready(work())))).is_ok()),
+        || assert!(finish(pin!(async_recloser.call(ready(work())))).is_ok()),
+        || assert!(finish(pin!(async_failsafe(ready(work())))).is_ok()),
     );
     // Only this crate arms a deadline, so the peers get Tokio's to do the same job.
-    let twice = |call: std::pin::Pin<&mut dyn Future<Output = bool>>| {
+    let twice = |call: Pin<&mut dyn Future<Output = bool>>| {
         let (_inside, mut call) = (runtime.enter(), call);
         assert!(call.as_mut().now_or_never().is_none() && call.now_or_never().unwrap());
     };
@@ -67,19 +82,15 @@ fn main() {
     let waits = || {
         let mut has_waited = false;
         std::future::poll_fn(move |_| {
-            if std::mem::replace(&mut has_waited, true) { work().into() } else { std::task::Poll::Pending }
+            if std::mem::replace(&mut has_waited, true) { work().into() } else { Poll::Pending }
         })
     };
     row(
         "Async success that waits, with a deadline",
-        || twice(std::pin::pin!(async { ours.execute(waits()).await.is_ok() })),
+        || twice(pin!(async { ours.execute(waits()).await.is_ok() })),
+        || twice(pin!(async { async_recloser.call(tokio::time::timeout(limit, waits())).await.is_ok() })),
         || {
-            twice(std::pin::pin!(async {
-                async_recloser.call(tokio::time::timeout(limit, waits())).await.is_ok()
-            }))
-        },
-        || {
-            twice(std::pin::pin!(async {
+            twice(pin!(async {
                 failsafe::futures::CircuitBreaker::call(&failsafe, tokio::time::timeout(limit, waits()))
                     .await
                     .is_ok()
@@ -99,7 +110,7 @@ fn main() {
             (0..services).map(|n| format!("service-{n}")).collect::<Vec<_>>(),
         );
         let region = Region::new(ALLOCATOR);
-        let call = |name: &str| assert!(manager.execute(name, ready(work())).now_or_never().unwrap().is_ok());
+        let call = |name: &str| assert!(finish(pin!(manager.execute(name, ready(work())))).is_ok());
         names.iter().for_each(|name| call(name));
         let bytes = (region.change().bytes_allocated - region.change().bytes_deallocated) / services;
         let over = |count: usize| {

@@ -27,7 +27,7 @@ pub(crate) struct CallOptions {
 
 impl CallOptions {
     pub fn limit(self, breaker: &CircuitBreaker) -> Option<Duration> {
-        self.deadline.unwrap_or_else(|| breaker.settings().deadline)
+        self.deadline.unwrap_or_else(|| breaker.0.hot.deadline())
     }
 }
 

@@ -1,7 +1,6 @@
 use std::{
     fmt::Display,
-    future::poll_fn,
-    pin::{Pin, pin},
+    pin::Pin,
     task::{Context, Poll},
     time::Duration,
 };
@@ -59,7 +58,7 @@ pub(crate) fn any_error_fails<T, E>(result: &Result<T, E>) -> Outcome {
 
 impl<B: AsRef<CircuitBreaker>> Permit<B> {
     /// Runs `call` for at most `limit`. A timeout is recorded; a result is left to the caller.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll_call<F: Future>(
         &mut self,
         cx: &mut Context<'_>,
@@ -76,7 +75,7 @@ impl<B: AsRef<CircuitBreaker>> Permit<B> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn conclude<T, E: Display>(
         &mut self,
         outcome: Outcome,
@@ -91,6 +90,46 @@ impl<B: AsRef<CircuitBreaker>> Permit<B> {
                 self.fail(Cause::new(CauseKind::Failed, "a result was classified as a failure"), took);
             }
         }
+    }
+}
+
+pin_project! {
+    /// Written by hand, since an `async fn` would move the call and the permit through memory,
+    /// which takes as long as all the rest.
+    struct Execution<'a, F, C> {
+        breaker: &'a CircuitBreaker,
+        waiting: Option<Permit<&'a CircuitBreaker>>,
+        classify: Option<C>,
+        #[pin]
+        call: F,
+        #[pin]
+        timer: Timer,
+    }
+}
+
+impl<T, E: Display, F, C> Future for Execution<'_, F, C>
+where
+    F: Future<Output = Result<T, E>>,
+    C: FnOnce(&Result<T, E>) -> Outcome,
+{
+    type Output = Result<T, Error<E>>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let mut this = self.project();
+        let mut permit = match this.waiting.take() {
+            Some(permit) => permit,
+            None => this.breaker.admit()?,
+        };
+        let Poll::Ready(result) =
+            permit.poll_call(cx, this.call, this.timer.as_mut(), |b| b.0.hot.deadline())?
+        else {
+            *this.waiting = Some(permit);
+            return Poll::Pending;
+        };
+        let classify = this.classify.take().expect("a finished future is not polled");
+        permit.conclude(classify(&result), &result, this.timer.elapsed());
+        Poll::Ready(result.map_err(Error::Call))
     }
 }
 
@@ -111,17 +150,12 @@ impl CircuitBreaker {
 
     /// Like [`execute`](Self::execute), with `classify` deciding what each result counts as.
     #[inline]
-    pub async fn execute_with<T, E: Display>(
+    pub fn execute_with<T, E: Display>(
         &self,
         classify: impl FnOnce(&Result<T, E>) -> Outcome,
         call: impl Future<Output = Result<T, E>>,
-    ) -> Result<T, Error<E>> {
-        let mut permit = self.admit()?;
-        let (mut call, mut timer) = (pin!(call), pin!(Timer::default()));
-        let limit = |breaker: &Self| breaker.settings().deadline;
-        let result = poll_fn(|cx| permit.poll_call(cx, call.as_mut(), timer.as_mut(), limit)).await?;
-        permit.conclude(classify(&result), &result, timer.elapsed());
-        result.map_err(Error::Call)
+    ) -> impl Future<Output = Result<T, Error<E>>> {
+        Execution { breaker: self, waiting: None, classify: Some(classify), call, timer: Timer::default() }
     }
 
     /// Runs a blocking `call` if the circuit allows it. Any `Err` is a failure. It needs no
@@ -142,9 +176,10 @@ impl CircuitBreaker {
         call: impl FnOnce() -> Result<T, E>,
     ) -> Result<T, Error<E>> {
         let mut permit = self.admit()?;
-        let started = self.now();
+        let started = self.0.clock.recent();
         let result = call();
-        let took = Duration::from_millis(self.now().saturating_sub(started));
+        let ended = self.0.clock.recent();
+        let took = if ended > started { Duration::from_millis(ended - started) } else { Duration::ZERO };
         permit.conclude(classify(&result), &result, took);
         result.map_err(Error::Call)
     }

@@ -26,6 +26,12 @@ impl Clock {
             Some(elapsed) => millis(elapsed()),
         }
     }
+
+    /// Like `now`, but it may lag by a few milliseconds.
+    #[inline]
+    pub(super) fn recent(&self) -> Millis {
+        if self.0.is_none() { super::ticker::recent() } else { self.now() }
+    }
 }
 
 impl fmt::Debug for Clock {

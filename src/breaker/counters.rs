@@ -1,21 +1,19 @@
 use std::{
-    cell::Cell,
+    cell::RefCell,
     sync::{
-        Arc, LazyLock,
-        atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
+        Arc,
+        atomic::{
+            AtomicU64,
+            Ordering::{Acquire, Relaxed, Release},
+        },
     },
 };
 
 use arc_swap::ArcSwap;
 use crossbeam_utils::CachePadded;
 
+use super::seat::{SEATS, Seat};
 use crate::{circuit::Tally, error::Outage};
-
-/// Twice the cores, so that threads which run at the same time rarely share one.
-static SHARDS: LazyLock<usize> = LazyLock::new(|| {
-    let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    (2 * cores).next_power_of_two().min(64)
-});
 
 #[derive(Debug, Default)]
 pub(crate) struct Counter(AtomicU64);
@@ -31,19 +29,27 @@ impl Counter {
     }
 }
 
-/// What every call touches, kept apart per thread.
+/// What any call may count, and so is counted apart per thread.
+#[derive(Clone, Copy)]
+pub(crate) enum Frequent {
+    Success,
+    Ignored,
+    Rejection,
+}
+
 #[derive(Debug)]
-pub(crate) struct Shard {
-    pub successes: Counter,
-    pub ignored: Counter,
-    pub rejections: Counter,
-    pub outage: ArcSwap<Outage>,
+struct Shard {
+    by_owner: [AtomicU64; 3],
+    by_sharers: [Counter; 3],
+    outage: ArcSwap<Outage>,
 }
 
 /// Totals since the breaker was made.
 #[derive(Debug, Default)]
 pub(crate) struct Counters {
     shards: Box<[CachePadded<Shard>]>,
+    /// Changes with the outage, and is never the same in two breakers.
+    outage_id: AtomicU64,
     pub failures: Counter,
     pub slow: Counter,
     pub saturated: Counter,
@@ -58,33 +64,39 @@ pub(crate) struct Counters {
 impl Counters {
     pub fn new(outage: Outage) -> Self {
         let outage = Arc::new(outage);
-        let shard = |_| {
-            CachePadded::new(Shard {
-                successes: Counter::default(),
-                ignored: Counter::default(),
-                rejections: Counter::default(),
-                outage: ArcSwap::new(outage.clone()),
-            })
+        let shard = |_| Shard {
+            by_owner: Default::default(),
+            by_sharers: Default::default(),
+            outage: ArcSwap::new(outage.clone()),
         };
-        Self { shards: (0..*SHARDS).map(shard).collect(), ..Self::default() }
-    }
-
-    #[inline]
-    pub fn local(&self) -> &Shard {
-        static THREADS: AtomicUsize = AtomicUsize::new(1);
-        thread_local!(static INDEX: Cell<usize> = const { Cell::new(0) });
-        if INDEX.get() == 0 {
-            INDEX.set(THREADS.fetch_add(1, Relaxed));
+        Self {
+            shards: (0..*SEATS).map(shard).map(CachePadded::new).collect(),
+            outage_id: new_outage_id().into(),
+            ..Self::default()
         }
-        &self.shards[INDEX.get() & (self.shards.len() - 1)]
     }
 
-    pub fn sum(&self, counter: fn(&Shard) -> &Counter) -> u64 {
-        self.shards.iter().map(|shard| counter(shard).get()).sum()
+    #[inline(always)]
+    pub fn bump(&self, what: Frequent) {
+        let seat = Seat::of_this_thread();
+        let shard = &self.shards[usize::from(seat.index)];
+        if seat.is_owned {
+            let count = &shard.by_owner[what as usize];
+            count.store(count.load(Relaxed) + 1, Relaxed);
+        } else {
+            shard.by_sharers[what as usize].bump();
+        }
+    }
+
+    pub fn sum(&self, what: Frequent) -> u64 {
+        self.shards
+            .iter()
+            .map(|shard| shard.by_owner[what as usize].load(Relaxed) + shard.by_sharers[what as usize].get())
+            .sum()
     }
 
     pub fn successes(&self) -> u64 {
-        self.sum(|shard| &shard.successes)
+        self.sum(Frequent::Success)
     }
 
     pub fn totals(&self) -> Tally {
@@ -96,5 +108,25 @@ impl Counters {
         for shard in &self.shards {
             shard.outage.store(Arc::new(outage.clone()));
         }
+        self.outage_id.store(new_outage_id(), Release);
     }
+
+    /// Each thread remembers the last one that it used, which halves the cost of a rejection.
+    #[inline]
+    pub fn outage(&self) -> Arc<Outage> {
+        thread_local!(static LAST: RefCell<Option<(u64, Arc<Outage>)>> = const { RefCell::new(None) });
+        let (id, load) = (self.outage_id.load(Acquire), || {
+            self.shards[usize::from(Seat::of_this_thread().index)].outage.load_full()
+        });
+        let remembered = LAST.try_with(|last| match &mut *last.borrow_mut() {
+            Some((known, outage)) if *known == id => outage.clone(),
+            last => last.insert((id, load())).1.clone(),
+        });
+        remembered.unwrap_or_else(|_| load())
+    }
+}
+
+fn new_outage_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Relaxed)
 }

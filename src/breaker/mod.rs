@@ -7,12 +7,15 @@ mod clock;
 mod counters;
 mod events;
 mod health;
+mod hot_settings;
 mod mode;
 mod permit;
 mod prober;
+mod seat;
 mod signals;
 mod snapshot;
 mod telemetry;
+mod ticker;
 mod waiting;
 
 use std::{
@@ -69,8 +72,7 @@ pub(crate) struct Shared {
     mode: mode::ModeCell,
     clock: Clock,
     config: ArcSwap<CircuitBreakerConfig>,
-    /// A copy of `max_concurrent_calls`, zero for none, so that admission need not load the config.
-    concurrency_limit: AtomicU32,
+    pub hot: hot_settings::HotSettings,
     /// Until this time a success has no reason to look at the window.
     next_window_check: AtomicU64,
     pub counters: counters::Counters,
@@ -114,7 +116,7 @@ impl CircuitBreaker {
         Ok(Self(Arc::new(Shared {
             circuit: cell::CircuitCell::default(),
             mode: mode::ModeCell::default(),
-            concurrency_limit: config.max_concurrent_calls.unwrap_or(0).into(),
+            hot: hot_settings::HotSettings::of(&config),
             config: ArcSwap::from_pointee(config),
             next_window_check: AtomicU64::new(0),
             counters: counters::Counters::new(Outage { breaker: name.clone(), cause: None }),
@@ -146,7 +148,7 @@ impl CircuitBreaker {
     /// If a setting is out of range; the old ones then stay.
     pub fn set_config(&self, config: CircuitBreakerConfig) -> Result<(), ConfigError> {
         config.validate()?;
-        self.0.concurrency_limit.store(config.max_concurrent_calls.unwrap_or(0), Relaxed);
+        self.0.hot.set(&config);
         self.0.config.store(Arc::new(config));
         self.0.next_window_check.store(0, Relaxed);
         self.wake_prober();
@@ -226,7 +228,7 @@ impl CircuitBreaker {
     }
 
     pub(crate) fn last_cause(&self) -> Option<Cause> {
-        self.0.counters.local().outage.load().cause.clone()
+        self.0.counters.outage().cause.clone()
     }
 }
 

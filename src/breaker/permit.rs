@@ -1,9 +1,9 @@
 use std::{fmt, sync::atomic::Ordering::Relaxed, time::Duration};
 
-use super::{CircuitBreaker, Degradation, Mode, lock, prober::LONGEST_GAP};
+use super::{CircuitBreaker, Degradation, Mode, counters::Frequent, lock, prober::LONGEST_GAP};
 use crate::{
     cause::{Cause, CauseKind},
-    circuit::{Admission, CircuitState, Generation, Millis, Outcome, millis},
+    circuit::{Admission, Circuit, CircuitState, Generation, Millis, Outcome, millis},
     error::{BreakerError, Code, Rejection, Saturation},
 };
 
@@ -36,23 +36,19 @@ pub struct Permit<B: AsRef<CircuitBreaker>> {
 }
 
 impl<B: AsRef<CircuitBreaker>> Permit<B> {
-    #[inline]
+    #[inline(always)]
     pub(crate) fn request(breaker: B) -> Result<Self, BreakerError> {
         let handle = breaker.as_ref();
         let circuit = handle.circuit();
-        let (generation, role) = if circuit.state() == CircuitState::Closed && handle.0.mode.is_automatic() {
-            (circuit.generation(), Role::Call)
+        let is_routine = circuit.state() == CircuitState::Closed
+            && handle.0.mode.is_automatic()
+            && handle.0.hot.concurrency_limit().is_none();
+        let (generation, role, limited) = if is_routine {
+            (circuit.generation(), Role::Call, false)
         } else {
-            handle.admit_in_trouble().map_err(BreakerError::Rejected)?
+            handle.admit_with_care(circuit)?
         };
-        let limit = handle.0.concurrency_limit.load(Relaxed);
-        let full = limit != 0 && handle.0.running.fetch_add(1, Relaxed) >= limit;
-        let mut permit = Self { breaker, generation, role, limited: limit != 0, recorded: false };
-        if full {
-            permit.withdraw();
-            return Err(permit.breaker().saturated(Saturation::ConcurrencyLimit));
-        }
-        Ok(permit)
+        Ok(Self { breaker, generation, role, limited, recorded: false })
     }
 
     /// Reports that the dependency answered.
@@ -70,7 +66,7 @@ impl<B: AsRef<CircuitBreaker>> Permit<B> {
         self.breaker.as_ref()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn succeed(&mut self, took: Duration) {
         self.recorded = true;
         let breaker = self.breaker.as_ref();
@@ -78,10 +74,10 @@ impl<B: AsRef<CircuitBreaker>> Permit<B> {
         let routine = self.role == Role::Call
             && circuit.generation() == self.generation
             && circuit.streak() == 0
-            && (took.is_zero() || took < breaker.settings().slow_call_threshold)
-            && breaker.now() < breaker.0.next_window_check.load(Relaxed);
+            && !breaker.0.hot.is_slow(took)
+            && breaker.0.clock.recent() < breaker.0.next_window_check.load(Relaxed);
         if routine {
-            breaker.0.counters.local().successes.bump();
+            breaker.0.counters.bump(Frequent::Success);
             breaker.0.telemetry.call(Outcome::Success, took);
         } else {
             breaker.record(self.generation, self.role, Outcome::Success, took);
@@ -105,17 +101,15 @@ impl<B: AsRef<CircuitBreaker>> Permit<B> {
     }
 
     /// Gives the permit back as if it had never been asked for.
+    #[cfg(feature = "deadpool")]
     pub(crate) fn withdraw(&mut self) {
         self.recorded = true;
-        if self.role == Role::Trial {
-            let admitted_in = self.generation;
-            self.breaker().apply(|c, config, now| c.record(admitted_in, Outcome::Ignored, config, now));
-        }
+        self.breaker().withdraw(self.generation, self.role);
     }
 }
 
 impl<B: AsRef<CircuitBreaker>> Drop for Permit<B> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         let breaker = self.breaker.as_ref();
         if !self.recorded {
@@ -133,11 +127,35 @@ impl CircuitBreaker {
     ///
     /// # Errors
     /// If the call is rejected or the concurrency limit is reached.
-    #[inline]
+    #[inline(always)]
     pub fn admit(&self) -> Result<Permit<&Self>, BreakerError> {
         Permit::request(self)
     }
 
+    /// The last value says whether the call takes a place under the concurrency limit.
+    fn admit_with_care(&self, circuit: Circuit) -> Result<(Generation, Role, bool), BreakerError> {
+        let remaining = circuit.remaining_of(self.0.hot.recovery_timeout(), self.0.clock.recent());
+        if remaining > 0 && self.0.mode.is_automatic() {
+            return Err(BreakerError::Rejected(self.reject_open(circuit, remaining)));
+        }
+        let (generation, role) = self.admit_in_trouble().map_err(BreakerError::Rejected)?;
+        let limit = self.0.hot.concurrency_limit();
+        if limit.is_some_and(|limit| {
+            self.0.running.fetch_update(Relaxed, Relaxed, |n| (n < limit).then_some(n + 1)).is_err()
+        }) {
+            self.withdraw(generation, role);
+            return Err(self.saturated(Saturation::ConcurrencyLimit));
+        }
+        Ok((generation, role, limit.is_some()))
+    }
+
+    fn withdraw(&self, admitted_in: Generation, role: Role) {
+        if role == Role::Trial {
+            self.apply(|circuit, config, now| circuit.record(admitted_in, Outcome::Ignored, config, now));
+        }
+    }
+
+    #[inline(never)]
     fn admit_in_trouble(&self) -> Result<(Generation, Role), Rejection> {
         let mode = self.mode();
         let bystander = || Ok((self.circuit().generation(), Role::Bystander));
@@ -167,7 +185,7 @@ impl CircuitBreaker {
                 bystander()
             }
             Admission::TrialsTaken => Err(self.reject(Code::TrialsTaken, TRIALS_TAKEN_RETRY)),
-            Admission::Open { remaining } => Err(self.reject_open(remaining, circuit.relapse_wait(&config))),
+            Admission::Open { remaining } => Err(self.reject_open(circuit, remaining)),
         }
     }
 
@@ -175,24 +193,27 @@ impl CircuitBreaker {
     #[cfg(feature = "deadpool")]
     pub(crate) fn late_rejection(&self) -> Option<Rejection> {
         let (circuit, config) = (self.circuit(), self.settings());
-        self.is_rejecting()
-            .then(|| self.reject_open(circuit.remaining(&config, self.now()), circuit.relapse_wait(&config)))
+        self.is_rejecting().then(|| self.reject_open(circuit, circuit.remaining(&config, self.now())))
     }
 
-    fn reject_open(&self, remaining: Millis, relapse_wait: Millis) -> Rejection {
+    #[inline]
+    fn reject_open(&self, circuit: Circuit, remaining: Millis) -> Rejection {
         // A breaker may have opened outside a runtime, where no prober could start.
         let probing = self.0.probes.is_running() || (self.0.probes.has_check() && self.wake_prober());
-        let wait = if probing { remaining.min(relapse_wait.max(millis(LONGEST_GAP))) } else { remaining };
+        let wait = if probing {
+            remaining.min(circuit.uncapped_relapse_wait().max(millis(LONGEST_GAP)))
+        } else {
+            remaining
+        };
         self.reject(Code::Open, wait)
     }
 
     #[inline]
     fn reject(&self, code: Code, retry_after: Millis) -> Rejection {
-        let shard = self.0.counters.local();
-        shard.rejections.bump();
+        self.0.counters.bump(Frequent::Rejection);
         self.0.telemetry.rejection(code);
         let retry_after_ms = retry_after.try_into().unwrap_or(u32::MAX);
-        Rejection { code, retry_after_ms, outage: shard.outage.load_full() }
+        Rejection { code, retry_after_ms, outage: self.0.counters.outage() }
     }
 
     pub(crate) fn saturated(&self, limit: Saturation) -> BreakerError {
@@ -213,7 +234,7 @@ impl CircuitBreaker {
         let (config, now, counters) = (self.settings(), self.now(), &self.0.counters);
         let seen = self.circuit();
         let outcome = if seen.generation() == admitted_in { outcome } else { Outcome::Ignored };
-        let slow = outcome != Outcome::Ignored && took >= config.slow_call_threshold;
+        let slow = outcome != Outcome::Ignored && self.0.hot.is_slow(took);
         self.0.telemetry.call(outcome, took);
 
         // A plain success never waits: if the window is taken, its holder does the same work.
@@ -224,9 +245,9 @@ impl CircuitBreaker {
         };
         let next_bucket = window.as_mut().map(|window| window.roll(counters.totals(), &config, now));
         match outcome {
-            Outcome::Success => counters.local().successes.bump(),
+            Outcome::Success => counters.bump(Frequent::Success),
             Outcome::Failure => counters.failures.bump(),
-            Outcome::Ignored => counters.local().ignored.bump(),
+            Outcome::Ignored => counters.bump(Frequent::Ignored),
         }
         if slow {
             counters.slow.bump();

@@ -1,6 +1,6 @@
 use std::{fmt, ops::AddAssign, sync::atomic::Ordering::Relaxed};
 
-use super::{CircuitBreaker, Degradation, Mode, lock};
+use super::{CircuitBreaker, Degradation, Mode, counters::Frequent, lock};
 use crate::{
     cause::Cause,
     circuit::{CircuitState, Tally},
@@ -109,8 +109,8 @@ impl CircuitBreaker {
         Metrics {
             successes: counters.successes(),
             failures: counters.failures.get(),
-            ignored: counters.sum(|shard| &shard.ignored),
-            rejections: counters.sum(|shard| &shard.rejections),
+            ignored: counters.sum(Frequent::Ignored),
+            rejections: counters.sum(Frequent::Rejection),
             shadow_rejections: counters.shadow_rejections.get(),
             saturated: counters.saturated.get(),
             slow_calls: counters.slow.get(),

@@ -103,6 +103,7 @@ impl Telemetry {
         report!(self, |series| series.in_use.increment(change));
     }
 
+    /// To be called on first use, not when the pool is made, which may be ahead of the recorder.
     #[cfg(feature = "deadpool")]
     pub fn pool_limit(&self, max_size: usize) {
         report!(self, |series| series.gauge("circuit_breaker_pool_max_connections").set(max_size as f64));

@@ -12,6 +12,7 @@ pub(crate) use window::{Tally, Window};
 /// Milliseconds on a monotonic clock with an arbitrary origin.
 pub(crate) type Millis = u64;
 
+#[inline]
 pub(crate) fn millis(duration: std::time::Duration) -> Millis {
     duration.as_secs().saturating_mul(1000).saturating_add(duration.subsec_millis().into())
 }

@@ -182,17 +182,27 @@ impl Circuit {
     /// What is left of `recovery_timeout`; zero unless open.
     #[inline]
     pub fn remaining(self, config: &Config, now: Millis) -> Millis {
+        self.remaining_of(millis(config.recovery_timeout), now)
+    }
+
+    #[inline]
+    pub fn remaining_of(self, recovery_timeout: Millis, now: Millis) -> Millis {
         match self.phase {
-            Phase::Open => millis(config.recovery_timeout).saturating_sub(self.elapsed(now)),
+            Phase::Open => recovery_timeout.saturating_sub(self.elapsed(now)),
             _ => 0,
         }
     }
 
     /// How long after opening a passing probe is not yet believed.
     pub fn relapse_wait(self, config: &Config) -> Millis {
+        self.uncapped_relapse_wait().min(millis(config.recovery_timeout))
+    }
+
+    #[inline]
+    pub fn uncapped_relapse_wait(self) -> Millis {
         match self.relapses {
             0 => 0,
-            n => (FIRST_RELAPSE_WAIT << (n - 1)).min(millis(config.recovery_timeout)),
+            n => FIRST_RELAPSE_WAIT << (n - 1),
         }
     }
 

@@ -41,6 +41,7 @@ pub async fn checkout<P: Source>(
     is_bound: bool,
     deadline: Option<Instant>,
 ) -> Result<P::Connection, NoConnection> {
+    link.first_use.call_once(|| link.breaker.0.telemetry.pool_limit(pool.status().max_size));
     let mut attempt = pin!(checkout_any(link, pool));
     if let Poll::Ready(result) = poll_fn(|cx| Poll::Ready(attempt.as_mut().poll(cx))).await {
         return result.map_err(NoConnection::Failed);

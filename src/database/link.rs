@@ -1,7 +1,7 @@
 use std::{
     error::Error as StdError,
     sync::{
-        Arc, Mutex,
+        Arc, Mutex, Once,
         atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
@@ -47,6 +47,7 @@ pub struct Link {
     retired_at: AtomicU64,
     dialer: Mutex<Option<Arc<dyn Dialer>>>,
     is_bound: AtomicBool,
+    pub first_use: Once,
 }
 
 impl Link {
@@ -65,17 +66,15 @@ impl Link {
             retired_at: 0.into(),
             dialer: Mutex::default(),
             is_bound: false.into(),
+            first_use: Once::new(),
         })
     }
 
     /// Makes `pool` the one whose settings probes use.
     pub fn bind(self: &Arc<Self>, pool: &impl Source) {
         let _replaced = lock(&self.dialer).replace(Arc::new(pool.clone()));
-        if !self.is_bound.swap(true, Relaxed) {
-            self.breaker.0.telemetry.pool_limit(pool.status().max_size);
-            if !self.breaker.0.probes.has_check() {
-                self.breaker.set_health_check(DatabaseProbe(Arc::downgrade(self)));
-            }
+        if !self.is_bound.swap(true, Relaxed) && !self.breaker.0.probes.has_check() {
+            self.breaker.set_health_check(DatabaseProbe(Arc::downgrade(self)));
         }
     }
 

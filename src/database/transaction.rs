@@ -95,8 +95,10 @@ pub async fn commit<S: SqlSession>(session: &mut S) -> Result<(), NotCommitted<S
         return Err(give_up(session, trace.doom()).await);
     }
     let earlier = trace.saw(Seen::ERROR).then(|| trace.doom());
-    // DDL has ended the transaction that the check looks for, and every error since has been seen.
-    let skips_check = trace.saw(Seen::IMPLICIT_COMMIT) && !trace.saw(Seen::RAW);
+    // There is nothing to check for if all went well in plain sight, or if DDL has ended the
+    // transaction that the check looks for and every error since has been seen.
+    let went_well = !trace.saw(Seen::ERROR | Seen::DIRTY) && !trace.has_unfinished();
+    let skips_check = !trace.saw(Seen::RAW) && (went_well || trace.saw(Seen::IMPLICIT_COMMIT));
     trace.mark(Seen::COMMITTING);
     let error = match session.control(if skips_check { dialect.commit } else { dialect.checked_commit }).await
     {

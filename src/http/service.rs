@@ -110,7 +110,7 @@ impl<S: Service<Request<B>, Response: IntoResponse>, B> Future for ResponseFutur
             Err(refusal) => return Poll::Ready(Ok((&*refusal).into_response())),
         };
         let result = match ready!(
-            permit.poll_call(cx, this.stage.as_mut(), this.timer.as_mut(), |b| b.settings().deadline)
+            permit.poll_call(cx, this.stage.as_mut(), this.timer.as_mut(), |b| b.0.hot.deadline())
         ) {
             Ok(result) => result.map(IntoResponse::into_response),
             Err(BreakerError::OutcomeUnknown(cause)) if matches!(*this.stage, Stage::Waiting { .. }) => {

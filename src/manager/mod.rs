@@ -136,8 +136,9 @@ impl CircuitBreakerManager {
         };
         registry.entries.insert(breaker.name().into(), Entry::new(breaker.clone(), Origin::Registered));
         drop(registry);
+        breaker.set_config(config)?;
         self.welcome(breaker);
-        breaker.set_config(config)
+        Ok(())
     }
 
     /// The service's breaker, made with the default config if it has none yet.

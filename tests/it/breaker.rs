@@ -340,3 +340,16 @@ async fn retries_back_off_and_skip_timeouts_and_rejections() {
     let patient = breaker.deadline(ms(5_000)).wait_for_recovery();
     assert_eq!(patient.execute(ready(Ok::<_, String>(1))).await.unwrap(), 1);
 }
+
+#[test]
+fn no_call_goes_uncounted_however_many_threads_come_and_go() {
+    let breaker = CircuitBreaker::new("test", Config::default()).unwrap();
+    for _ in 0..3 {
+        std::thread::scope(|scope| {
+            for _ in 0..150 {
+                scope.spawn(|| (0..2_000).for_each(|_| succeed(&breaker).unwrap()));
+            }
+        });
+    }
+    assert_eq!(breaker.metrics().successes, 900_000);
+}

@@ -110,9 +110,9 @@ async fn the_shop_rides_out_a_postgres_restart() {
         ("RECOMMENDATIONS_URL", &format!("http://127.0.0.1:{}", free_port())),
     ]);
     assert_eq!(json(shop.get("/products/1").await).await["name"], "Kettle");
-    rig.proxy().trap("; COMMIT", Trap::LoseReply);
+    rig.proxy().trap("COMMIT\0", Trap::LoseReply);
     assert_eq!(shop.order("settled").await, 201);
-    rig.proxy().trap("; COMMIT", Trap::LoseReply);
+    rig.proxy().trap("COMMIT\0", Trap::LoseReply);
     shop.get("/products/1").await;
     rig.proxy().refuse();
     assert_eq!(shop.order("unknown").await, 504);

@@ -126,8 +126,9 @@ async fn wall_clocks_that_step_or_disagree_change_nothing() {
     rig.proxy().heal();
     drop(shop);
     shop = Shop::start(&variables);
-    eventually("the restart restores the cooldown", async || shop.order("x").await == 503).await;
-    assert!(cooldown_holds(&shop).await);
+    assert_eq!(shop.order("x").await, 503, "the restart restores the cooldown");
+    let left: u64 = header(&shop.get("/products/2").await, "retry-after").parse().unwrap();
+    assert!((200..=300).contains(&left), "{left}");
     assert_eq!(command::run(&variables[1..3], &["reset", "database"]).code, 0);
     eventually("the reset arrives", async || shop.order("x").await == 201).await;
 }

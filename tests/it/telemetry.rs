@@ -73,7 +73,11 @@ async fn metrics_have_bounded_labels_and_the_alerts_use_them() {
         r#"circuit_breaker_pool_max_connections{service="database"} 10"#,
         r#"circuit_breaker_calls_total{service="other",outcome="success"} 801"#,
     ] {
-        assert!(text.lines().any(|shown| shown == line), "{line} is missing from {text:.3000}");
+        assert!(
+            text.lines().any(|shown| shown == line),
+            "{line} is missing from {:?}",
+            text.lines().filter(|shown| shown.contains("database")).collect::<Vec<_>>()
+        );
     }
     drop(held);
 

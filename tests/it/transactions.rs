@@ -130,13 +130,13 @@ async fn a_commit_that_never_arrived_is_settled_and_rerun(kind: Kind) {
     let db = rig.db();
     for how in [How::Transaction, How::Serializable] {
         for trap in [Trap::LoseRequest, Trap::LoseReply] {
-            rig.proxy().trap("; COMMIT", trap);
+            rig.proxy().trap("COMMIT\0", trap);
             db.run(how, [INSERT]).await.unwrap();
         }
     }
     assert_eq!((count(&rig).await, db.runs()), (4, 6));
     db.execute("SELECT 1").await.unwrap();
-    rig.proxy().trap("; COMMIT", Trap::LoseReply);
+    rig.proxy().trap("COMMIT\0", Trap::LoseReply);
     rig.proxy().refuse();
     assert!(db.run(How::Transaction, [INSERT]).await.unwrap_err().is_outcome_unknown());
 }

@@ -138,10 +138,10 @@ impl Bank {
                     });
                 }
                 (_, 0 | 1) => self.rig.proxy().reset(),
-                (_, 2 | 3) => self.rig.proxy().trap("; COMMIT", Trap::LoseReply),
-                (_, 4) => self.rig.proxy().trap("; COMMIT", Trap::LoseRequest),
+                (_, 2 | 3) => self.rig.proxy().trap("COMMIT", Trap::LoseReply),
+                (_, 4) => self.rig.proxy().trap("COMMIT", Trap::LoseRequest),
                 (_, 5) => self.rig.proxy().trap("INSERT", Trap::LoseReply),
-                (_, 6) => self.rig.proxy().trap("; COMMIT", Trap::FreezeAfterReply),
+                (_, 6) => self.rig.proxy().trap("COMMIT", Trap::FreezeAfterReply),
                 _ => {
                     self.rig.proxy().go_down();
                     pause(random.u64(..300)).await;

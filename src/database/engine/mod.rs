@@ -102,10 +102,3 @@ pub struct Receipts {
     /// For a receipt, the query that selects `committed`, `aborted`, `in progress` or null.
     pub status: fn(&str) -> Option<String>,
 }
-
-/// Splits two whole numbers that a server sent, so that they are safe to put back into SQL.
-#[cfg(any(feature = "postgres", feature = "deadpool-postgres"))]
-fn two_numbers(text: &str) -> Option<(u64, u64)> {
-    let (first, second) = text.split_once(' ')?;
-    Some((first.parse().ok()?, second.parse().ok()?))
-}

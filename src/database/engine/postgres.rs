@@ -1,19 +1,25 @@
-use super::{Dialect, FaultKind, Receipts, two_numbers};
+use super::{Dialect, FaultKind, Receipts};
 use crate::cause::CauseKind;
 
-/// Changes whenever transaction ids may have been handed out anew: after a restart, on another
-/// server, and after a crash, which keeps the postmaster but resets the statistics.
-macro_rules! incarnation {
+/// The transaction's id, and two times that change whenever ids may have been handed out anew: after
+/// a restart, on another server, and after a crash, which keeps the postmaster but resets the
+/// statistics. It is parsed with every transaction, so it has no operator to resolve.
+macro_rules! receipt {
     () => {
-        "((extract(epoch FROM pg_postmaster_start_time()) \
-         + coalesce(extract(epoch FROM pg_stat_get_bgwriter_stat_reset_time()), 0)) * 1000)::bigint"
+        "SELECT concat_ws(',', txid_current(), pg_postmaster_start_time(), pg_stat_get_bgwriter_stat_reset_time()) \
+         WHERE NOT pg_is_in_recovery()"
     };
 }
 
-macro_rules! receipt {
-    () => {
-        concat!("SELECT txid_current() || ' ' || ", incarnation!(), " WHERE NOT pg_is_in_recovery()")
-    };
+/// With synchronous standbys, "committed" on the primary does not yet mean that one of them has it.
+fn status_query(receipt: &str) -> Option<String> {
+    let is_safe = receipt.bytes().all(|byte| byte.is_ascii_alphanumeric() || b", :.+-/".contains(&byte));
+    let mut parts = receipt.split(',').filter(|_| is_safe);
+    let (id, started, reset) = (parts.next()?.parse::<u64>().ok()?, parts.next()?, parts.next()?);
+    Some(format!(
+        "SELECT CASE WHEN pg_postmaster_start_time() = '{started}' AND pg_stat_get_bgwriter_stat_reset_time() = '{reset}' \
+         THEN nullif(txid_status({id}), CASE WHEN current_setting('synchronous_standby_names') <> '' THEN 'committed' END) END"
+    ))
 }
 
 pub static DIALECT: Dialect = Dialect {
@@ -37,15 +43,7 @@ pub static DIALECT: Dialect = Dialect {
     receipts: Some(Receipts {
         issue: receipt!(),
         issue_checked: concat!("SAVEPOINT circuit_breaker; ", receipt!()),
-        // With synchronous standbys, "committed" here does not yet mean that one of them has it.
-        status: |receipt| {
-            let (id, incarnation) = two_numbers(receipt)?;
-            Some(format!(
-                "SELECT CASE WHEN {} = {incarnation} THEN nullif(txid_status({id}), \
-                 CASE WHEN current_setting('synchronous_standby_names') <> '' THEN 'committed' END) END",
-                incarnation!(),
-            ))
-        },
+        status: status_query,
     }),
     position: Some(
         "SELECT (CASE WHEN pg_is_in_recovery() THEN pg_last_wal_replay_lsn() \
@@ -63,7 +61,8 @@ pub const IDENTIFY: &str = "SELECT pid || ' ' || (extract(epoch FROM backend_sta
 /// The start time keeps a reused process id from being hit.
 #[cfg(feature = "postgres")]
 pub fn terminate(identity: &str) -> Option<String> {
-    let (pid, started) = two_numbers(identity)?;
+    let (pid, started) = identity.split_once(' ')?;
+    let (pid, started): (u32, u64) = (pid.parse().ok()?, started.parse().ok()?);
     Some(format!(
         "SELECT pg_terminate_backend(pid) FROM pg_stat_get_activity({pid}) \
          WHERE (extract(epoch FROM backend_start) * 1000000)::bigint = {started}"
