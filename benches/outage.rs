@@ -37,6 +37,7 @@ const NAMES: [&str; 6] = [
 
 /// When a call began, how long it took, and whether it succeeded. One that never ends takes until the end.
 type Sample = (f64, f64, bool);
+type Fault = fn(&Proxy);
 type Contender = Box<dyn Fn(i64) -> BoxFuture<'static, bool>>;
 
 async fn read(executor: impl PgExecutor<'_>, key: i64) -> sqlx::Result<i64> {
@@ -87,7 +88,7 @@ fn contender(index: usize, url: &str) -> Contender {
     }
 }
 
-async fn drill(rig: &Rig, index: usize, fault: fn(&Proxy)) -> Vec<Sample> {
+async fn drill(rig: &Rig, index: usize, fault: Fault) -> Vec<Sample> {
     let proxy = POSTGRES.proxy();
     let (call, started) = (contender(index, &rig.url_at(proxy.port)), Instant::now());
     let at = |seconds| sleep_until(started + Duration::from_secs_f64(seconds));
@@ -187,7 +188,7 @@ fn draw(outages: &[(&str, Vec<Vec<Sample>>)]) -> anyhow::Result<()> {
 }
 
 /// The time from a standby's taking writes until the pool's first write succeeds.
-async fn promotion(fault: fn(&Proxy)) -> Duration {
+async fn promotion(fault: Fault) -> Duration {
     let primary = Server::postgres();
     let rig = Rig::on(KIND, Some(&primary)).await;
     let standby = Server::standby_of(primary.port);
@@ -222,8 +223,7 @@ async fn promotion(fault: fn(&Proxy)) -> Duration {
 #[tokio::main]
 async fn main() -> anyhow::Result<()> {
     let rig = Rig::new(KIND).await;
-    let faults: [(&str, fn(&Proxy)); 2] =
-        [("Connections refused", Proxy::go_down), ("Silent", Proxy::go_silent)];
+    let faults: [(&str, Fault); 2] = [("Connections refused", Proxy::go_down), ("Silent", Proxy::go_silent)];
     let all_contenders = |&(name, fault)| {
         join_all((0..NAMES.len()).map(|index| drill(&rig, index, fault))).map(move |runs| (name, runs))
     };

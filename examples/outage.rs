@@ -62,8 +62,11 @@ async fn behind_a_proxy<DB: Engine>(url: &str, default_port: u16) -> anyhow::Res
     url.set_port(Some(proxy.port)).ok().context("DATABASE_URL cannot have a port")?;
     println!("Database: {} at {server}, through a loopback proxy", DB::NAME);
     let db = GuardedPool::<DB>::connect(url).await.map_err(|error| anyhow::anyhow!("{error}"))?;
-    let done = |()| Ok(());
-    drill(&db, "SELECT 1", || done(proxy.go_down()), || done(proxy.heal())).await
+    let switch = |change: fn(&proxy::Proxy)| {
+        change(&proxy);
+        Ok(())
+    };
+    drill(&db, "SELECT 1", || switch(proxy::Proxy::go_down), || switch(proxy::Proxy::heal)).await
 }
 
 async fn drill<DB: Engine>(

@@ -92,7 +92,7 @@ pub(crate) fn chain<'a>(
     })
 }
 
-/// Masks `scheme://user:secret@` and `password=secret` wherever they stand in `text`.
+/// Masks a URL's password and query, and `password=secret`, wherever they stand in `text`.
 pub(crate) fn mask_passwords(text: &str) -> String {
     let mask_word = |word: &str| {
         let mut word = word.to_owned();
@@ -101,6 +101,9 @@ pub(crate) fn mask_passwords(text: &str) -> String {
             && let Some(colon) = word[user..end].find(':')
         {
             word.replace_range(user + colon + 1..end, "***");
+        }
+        if let Some(query) = word.find('?').filter(|_| word.contains("://")) {
+            word.replace_range(query + 1.., "***");
         }
         if let Some(key) = word.to_ascii_lowercase().find("password=") {
             word.replace_range(key + "password=".len().., "***");
@@ -118,7 +121,7 @@ mod tests {
     fn a_message_is_one_short_line_without_passwords() {
         let shown = |text: &str| Cause::new(CauseKind::Failed, text).to_string();
         assert_eq!(shown("at pg://u:p@ss@h:1/d now"), "at pg://u:***@h:1/d now");
-        assert_eq!(shown("pg://h/d?Password=x y"), "pg://h/d?Password=*** y");
+        assert_eq!(shown("http://h/d?key=x Password=y z"), "http://h/d?*** Password=*** z");
         assert_eq!(shown("a\nb\u{1b}[0m"), "a b [0m");
         assert_eq!(shown(&"é".repeat(999)).chars().count(), 400);
     }

@@ -95,7 +95,7 @@ impl fmt::Display for Code {
 /// What all rejections of one outage share. Aligned so that each thread's copy has a reference
 /// count on a cache line of its own.
 #[derive(Clone, Debug)]
-#[repr(align(64))]
+#[repr(align(128))]
 pub(crate) struct Outage {
     pub breaker: Arc<str>,
     pub cause: Option<Cause>,
@@ -241,9 +241,13 @@ impl<E: fmt::Debug + fmt::Display + 'static> StdError for Error<E> {
             Self::Call(error) => error,
         };
         fn known<T: StdError + 'static>(error: &dyn Any) -> Option<&(dyn StdError + 'static)> {
-            Some(error.downcast_ref::<T>()?)
+            // The second is what one guarded call inside another returns.
+            let own = error.downcast_ref::<T>().map(|error| error as &dyn StdError);
+            own.or_else(|| Some(error.downcast_ref::<Error<T>>()?))
         }
         let source = known::<std::io::Error>(error)
+            .or_else(|| known::<BreakerError>(error))
+            .or_else(|| Some(error.downcast_ref::<Error<anyhow::Error>>()?))
             .or_else(|| Some(error.downcast_ref::<anyhow::Error>()?.as_ref()))
             .or_else(|| Some(&**error.downcast_ref::<BoxError>()?));
         #[cfg(feature = "_sqlx")]
@@ -251,7 +255,9 @@ impl<E: fmt::Debug + fmt::Display + 'static> StdError for Error<E> {
         #[cfg(feature = "deadpool-postgres")]
         let source = source.or_else(|| known::<deadpool_postgres::tokio_postgres::Error>(error));
         #[cfg(feature = "reqwest")]
-        let source = source.or_else(|| known::<reqwest::Error>(error));
+        let source = source
+            .or_else(|| known::<reqwest::Error>(error))
+            .or_else(|| known::<reqwest_middleware::Error>(error));
         source
     }
 }

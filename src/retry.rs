@@ -23,6 +23,8 @@ pub(crate) struct CallOptions {
     /// `Some(None)` turns the deadline off.
     pub deadline: Option<Option<Duration>>,
     pub wait_for_recovery: bool,
+    /// The part of the deadline that has gone on something else.
+    pub spent: Duration,
 }
 
 impl CallOptions {
@@ -56,7 +58,9 @@ pub(crate) struct Attempts<'a> {
 
 impl<'a> Attempts<'a> {
     pub fn new(breaker: &'a CircuitBreaker, options: CallOptions) -> Self {
-        let deadline = options.limit(breaker).and_then(|limit| Instant::now().checked_add(limit));
+        let deadline = options
+            .limit(breaker)
+            .and_then(|limit| Instant::now().checked_add(limit.saturating_sub(options.spent)));
         Self { breaker, wait_for_recovery: options.wait_for_recovery, deadline, failures: 0, conflicts: 0 }
     }
 

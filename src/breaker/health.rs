@@ -48,10 +48,13 @@ where
     }
 }
 
+/// A check, with the address of its owner if this crate installed it.
+type Installed = (Arc<dyn HealthCheck>, Option<usize>);
+
 /// A breaker's health check and what is known from it.
 #[derive(Default)]
 pub(crate) struct Probes {
-    check: Mutex<Option<Arc<dyn HealthCheck>>>,
+    check: Mutex<Option<Installed>>,
     has_check: AtomicBool,
     pub(super) running: AtomicBool,
     pub(super) suspected: AtomicBool,
@@ -61,6 +64,8 @@ pub(crate) struct Probes {
     answered_at: AtomicU64,
     passed_at: AtomicU64,
     refreshed_at: AtomicU64,
+    /// Failed probes that are known not to mean an outage.
+    pub excused: super::counters::Counter,
 }
 
 #[derive(Clone, Debug)]
@@ -139,8 +144,20 @@ impl Probe {
 impl CircuitBreaker {
     /// Sets the check that the breaker probes with, replacing any other.
     pub fn set_health_check(&self, check: impl HealthCheck) {
-        let _replaced = lock(&self.0.probes.check).replace(Arc::new(check));
+        let _replaced = lock(&self.0.probes.check).replace((Arc::new(check), None));
         self.0.probes.has_check.store(true, Relaxed);
+        self.wake_prober();
+    }
+
+    /// Installs `owner`'s check, or with `None` removes it. A check that the user set stays.
+    #[cfg(feature = "deadpool")]
+    pub(crate) fn offer_health_check(&self, owner: usize, check: Option<Arc<dyn HealthCheck>>) {
+        let mut current = lock(&self.0.probes.check);
+        if current.as_ref().is_none_or(|(_, by)| by.is_some_and(|by| by == owner || check.is_some())) {
+            *current = check.map(|check| (check, Some(owner)));
+            self.0.probes.has_check.store(current.is_some(), Relaxed);
+        }
+        drop(current);
         self.wake_prober();
     }
 
@@ -174,7 +191,7 @@ impl CircuitBreaker {
     }
 
     pub(super) fn next_probe(&self) -> Option<Probe> {
-        let check = lock(&self.0.probes.check).clone()?;
+        let (check, _) = lock(&self.0.probes.check).clone()?;
         let limit = check.time_limit().or(self.settings().probe_timeout).unwrap_or(DEFAULT_TIME_LIMIT);
         Some(Probe { check, limit, turn: self.0.probes.turn.clone() })
     }

@@ -59,7 +59,7 @@ impl CircuitBreaker {
     }
 
     fn signs_of_life(&self) -> (u64, Millis) {
-        (self.0.counters.successes(), self.0.probes.answered_at())
+        (self.0.counters.successes() + self.0.probes.excused.get(), self.0.probes.answered_at())
     }
 }
 

@@ -1,4 +1,4 @@
-use std::{fmt, ops::AddAssign, sync::atomic::Ordering::Relaxed};
+use std::{fmt, ops::AddAssign};
 
 use super::{CircuitBreaker, Degradation, Mode, counters::Frequent, lock};
 use crate::{
@@ -122,7 +122,7 @@ impl CircuitBreaker {
             consecutive_failures: self.circuit().streak().into(),
             window_calls: recent.calls,
             window_failures: recent.failures,
-            waiting: self.0.waiting.load(Relaxed).into(),
+            waiting: self.waiting().into(),
         }
     }
 

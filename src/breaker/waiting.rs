@@ -18,6 +18,12 @@ impl<'a> Waiting<'a> {
     }
 }
 
+impl CircuitBreaker {
+    pub(crate) fn waiting(&self) -> u32 {
+        self.0.waiting.load(Relaxed)
+    }
+}
+
 impl Drop for Waiting<'_> {
     fn drop(&mut self) {
         self.0.0.waiting.fetch_sub(1, Relaxed);

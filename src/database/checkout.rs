@@ -87,12 +87,15 @@ struct Restarts {
 impl Restarts {
     fn is_due(&mut self, link: &Link, pool: &impl Source, watch: &Watch<'_>) -> bool {
         let (status, waited) = (pool.status(), watch.waited());
+        let in_use = link.in_use.load(Relaxed);
+        // Starting over would cost a caller in a queue its place.
+        let has_queue = in_use + link.breaker.waiting() as usize > status.max_size;
         // It set out to connect and is still at it, while a connection has come free.
-        if status.idle > 0 && !std::mem::replace(&mut self.had_idle, true) {
+        if !has_queue && status.idle > 0 && !std::mem::replace(&mut self.had_idle, true) {
             return true;
         }
-        // With room in the pool, this is no queue: it hangs on a dead flow.
-        let has_room = status.idle > 0 || status.size < status.max_size || link.in_use.load(Relaxed) == 0;
+        // With most of the pool doing no work, it hangs on a dead flow.
+        let has_room = !has_queue || 2 * in_use < status.max_size;
         let is_due = has_room && waited >= self.not_before.max(2 * millis(link.patience()));
         if is_due {
             // The limit grows, so that a slow connect gets through in the end.
@@ -147,4 +150,11 @@ pub async fn passes_check(connection: &mut impl Session) -> bool {
         }
     }
     !trace.saw(Seen::DEAD)
+}
+
+pub async fn any_answers(pool: &impl Source, link: &Arc<Link>) -> bool {
+    match pool.checkout(link).await {
+        Ok(mut connection) => passes_check(&mut connection).await,
+        Err(_) => false,
+    }
 }

@@ -73,8 +73,11 @@ impl Link {
     /// Makes `pool` the one whose settings probes use.
     pub fn bind(self: &Arc<Self>, pool: &impl Source) {
         let _replaced = lock(&self.dialer).replace(Arc::new(pool.clone()));
-        if !self.is_bound.swap(true, Relaxed) && !self.breaker.0.probes.has_check() {
-            self.breaker.set_health_check(DatabaseProbe(Arc::downgrade(self)));
+        if !self.is_bound.swap(true, Relaxed) {
+            self.breaker.offer_health_check(
+                Arc::as_ptr(self).addr(),
+                Some(Arc::new(DatabaseProbe(Arc::downgrade(self)))),
+            );
         }
     }
 
@@ -177,5 +180,12 @@ impl Link {
 
     fn age(&self, time: &AtomicU64) -> Millis {
         self.breaker.now().saturating_sub(time.load(Relaxed))
+    }
+}
+
+impl Drop for Link {
+    // The breaker may live on, as in a manager, and must not be left with a probe that cannot pass.
+    fn drop(&mut self) {
+        self.breaker.offer_health_check(std::ptr::from_ref(self).addr(), None);
     }
 }

@@ -1,10 +1,10 @@
 use std::{
-    sync::{Weak, atomic::Ordering::Relaxed},
+    sync::{Arc, Weak, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
 use async_trait::async_trait;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::{
     engine::{Dialect, Fault, FaultKind},
@@ -17,6 +17,7 @@ use crate::{
     error::BoxError,
 };
 
+const LOOK_GAP: Duration = Duration::from_millis(20);
 const GOODBYE_LIMIT: Duration = Duration::from_millis(250);
 
 /// `SELECT 1` on a fresh connection.
@@ -38,7 +39,18 @@ impl HealthCheck for DatabaseProbe {
             CauseKind::TooManyConnections | CauseKind::LoginRejected if link.has_connections(&*pool) => {
                 return Ok(());
             }
-            kind if kind.is_silence() && link.breaker.is_rejecting() => link.retire_all(),
+            // The file may be one that the first call creates.
+            CauseKind::Unreachable if is_local && link.breaker.0.probes.answered_at() == 0 => {
+                link.breaker.0.probes.excused.bump()
+            }
+            CauseKind::TimedOut if link.breaker.is_rejecting() => link.retire_all(),
+            CauseKind::TimedOut => {}
+            _ if !is_local && pooled_connections_work(&link, &*pool).await => {
+                match link.breaker.is_rejecting() {
+                    true => return Ok(()),
+                    false => link.breaker.0.probes.excused.bump(),
+                }
+            }
             _ => {}
         }
         Err(cause.into())
@@ -46,8 +58,22 @@ impl HealthCheck for DatabaseProbe {
 
     /// Only a backstop: each step has its own limit.
     fn time_limit(&self) -> Option<Duration> {
-        self.0.upgrade().map(|link| 4 * link.patience() + GOODBYE_LIMIT)
+        self.0.upgrade().map(|link| 5 * link.patience() + GOODBYE_LIMIT)
     }
+}
+
+/// New connections can fail, as when DNS does, while those that are open work.
+async fn pooled_connections_work(link: &Arc<Link>, pool: &dyn Dialer) -> bool {
+    let (answered_at, has_idle) = (link.breaker.0.probes.answered_at(), pool.status().idle > 0);
+    let look = async {
+        while !has_idle && link.in_use.load(Relaxed) > 0 && link.breaker.0.probes.answered_at() == answered_at
+        {
+            sleep(LOOK_GAP).await;
+        }
+        link.breaker.0.probes.answered_at() != answered_at
+            || (pool.status().idle > 0 && pool.ping_idle(link).await)
+    };
+    timeout(link.patience() + LOOK_GAP, look).await.unwrap_or(false)
 }
 
 async fn probe(link: &Link, pool: &dyn Dialer) -> Result<(), Cause> {

@@ -11,7 +11,7 @@ use super::{
     link::Link,
     probe::within,
     source::{Session, Source, SqlSession},
-    trace::{Seen, Trace},
+    trace::{Seen, Trace, Verdict},
     transaction::{self, NotCommitted, TransactionOptions},
     watch::Watch,
 };
@@ -34,6 +34,7 @@ pub struct Run<'a, P> {
     link: &'a Arc<Link>,
     pool: &'a P,
     is_bound: bool,
+    has_lost_connection: bool,
     pub limit: Option<Duration>,
     pub attempts: Attempts<'a>,
 }
@@ -54,7 +55,7 @@ impl<'a, P: Source> Run<'a, P> {
     pub fn new(link: &'a Arc<Link>, pool: &'a P, options: CallOptions) -> Self {
         let limit = options.limit(&link.breaker);
         let attempts = Attempts::new(&link.breaker, CallOptions { deadline: Some(limit), ..options });
-        Self { link, pool, is_bound: true, limit, attempts }
+        Self { link, pool, is_bound: true, has_lost_connection: false, limit, attempts }
     }
 
     /// For a pool that comes with the call, and need not be the one that came with the last.
@@ -116,23 +117,30 @@ impl<'a, P: Source> Run<'a, P> {
         intent: Intent,
         work: impl AsyncFnOnce(&mut P::Connection) -> Result<T, E> + Clone,
     ) -> Result<T, Error<E>> {
-        let mut maybe_applied = None;
+        let mut earlier = None;
         loop {
             let Failed { error, setback } = match self.attempt(intent, work.clone()).await {
                 Ok(value) => return Ok(value),
                 Err(failed) => failed,
             };
-            if let Error::Breaker(unknown @ BreakerError::OutcomeUnknown(_)) = &error {
-                maybe_applied = Some(unknown.clone());
-            }
+            // That a later attempt applied nothing says nothing about an earlier one.
+            let applied_nothing = error.breaker_error().is_some_and(|error| !error.is_outcome_unknown());
+            let error = earlier.filter(|_| applied_nothing && intent == Intent::Idempotent).unwrap_or(error);
             if !self.goes_again(setback).await {
-                // That a later attempt never started says nothing about an earlier one.
-                return Err(match (error, maybe_applied) {
-                    (Error::Breaker(_), Some(unknown)) => unknown.into(),
-                    (error, _) => error,
-                });
+                return Err(error);
             }
+            earlier = Some(error);
         }
+    }
+
+    /// A statement that kills its session does so on each attempt, and must not make a streak alone.
+    fn conclude(&mut self, trace: &Trace, permit: &mut Permit<&CircuitBreaker>, started: Instant) {
+        let is_lost =
+            trace.saw(Seen::DEAD) && trace.fault().is_some_and(|fault| fault.kind == FaultKind::Lost);
+        if is_lost && std::mem::replace(&mut self.has_lost_connection, true) {
+            trace.judge(Verdict::Ignored);
+        }
+        trace.conclude(permit, started.elapsed());
     }
 
     async fn goes_again(&mut self, setback: Option<Setback>) -> bool {
@@ -162,7 +170,7 @@ impl<'a, P: Source> Run<'a, P> {
             result
         };
         let ended = Watch::new(link, self.attempts.deadline).supervise(&trace, self.limit, body).await;
-        trace.conclude(&mut permit, started.elapsed());
+        self.conclude(&trace, &mut permit, started);
 
         let cut_off = |cause| match intent != Intent::Read && trace.saw(Seen::SENT | Seen::RAW) {
             true => BreakerError::OutcomeUnknown(cause),
@@ -235,7 +243,7 @@ impl<P: Source<Connection: SqlSession>> Run<'_, P> {
             })
         };
         let ended = Watch::new(link, self.attempts.deadline).supervise(&trace, self.limit, body).await;
-        trace.conclude(&mut permit, started.elapsed());
+        self.conclude(&trace, &mut permit, started);
 
         let may_have_committed = trace.saw(Seen::COMMITTING | Seen::ESCAPED) && !options.read_only;
         let cut_off = |cause| match may_have_committed {

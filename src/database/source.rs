@@ -73,6 +73,9 @@ pub trait Dialer: Send + Sync + 'static {
         self.status().idle > 0
     }
 
+    /// Whether an idle connection answers.
+    async fn ping_idle(&self, link: &Arc<Link>) -> bool;
+
     fn close_idle(&self);
 
     fn dialect(&self) -> Option<&'static Dialect>;

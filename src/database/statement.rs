@@ -10,7 +10,8 @@ bitflags::bitflags! {
         const ENDS = 1 << 2;
         /// Changes a setting or a savepoint.
         const SESSION = 1 << 3;
-        /// Anything else, such as DDL or a procedure.
+        const DDL = 1 << 6;
+        /// Anything else, such as a procedure.
         const OTHER = 1 << 4;
         /// It looks like several statements. A semicolon in a string looks the same.
         const BATCH = 1 << 5;
@@ -19,21 +20,30 @@ bitflags::bitflags! {
 
 impl Effects {
     pub fn of(sql: &str) -> Self {
-        let mut statements = sql.split(';').filter_map(|statement| {
-            let (word, rest) = first_word(statement);
-            (!word.is_empty() || !rest.is_empty()).then(|| Self::of_one(word, rest))
-        });
-        let first = statements.next().unwrap_or_default();
-        statements.fold(first, |all, next| all | next | Self::BATCH)
+        let sql = sql.trim_end_matches(|c: char| c == ';' || c.is_ascii_whitespace());
+        if !sql.contains(';') {
+            return Self::of_one(sql);
+        }
+        // Engines differ in how they quote, so a semicolon is never trusted to be only text.
+        split(sql).into_iter().map(Self::of_one).fold(Self::BATCH, Self::union)
     }
 
-    fn of_one(word: &str, rest: &str) -> Self {
+    fn of_one(statement: &str) -> Self {
+        let (word, rest) = first_word(statement);
         let is = |words: &[&str]| words.iter().any(|known| known.eq_ignore_ascii_case(word));
         let names_savepoint = || rest.split_ascii_whitespace().take(2).any(|w| w.eq_ignore_ascii_case("to"));
-        if is(&["select", "with", "values", "table", "show", "explain"]) {
+        if (word.is_empty() && rest.is_empty())
+            || is(&["select", "with", "values", "table", "show", "explain"])
+        {
             Self::empty()
         } else if is(&["insert", "update", "delete", "merge", "replace"]) {
             Self::WRITES
+        } else if is(&[
+            "create", "alter", "drop", "truncate", "rename", "grant", "revoke", "analyze", "optimize",
+        ]) {
+            Self::DDL
+        } else if is(&["set"]) && rest.to_ascii_lowercase().contains("autocommit") {
+            Self::OTHER
         } else if is(&["set", "savepoint", "release"]) || (is(&["rollback"]) && names_savepoint()) {
             Self::SESSION
         } else if is(&["begin", "start"]) {
@@ -49,6 +59,29 @@ impl Effects {
     pub fn is_plain(self) -> bool {
         Self::WRITES.contains(self)
     }
+}
+
+/// Splits at the semicolons that are outside quotes and comments.
+fn split(sql: &str) -> Vec<&str> {
+    let (mut statements, mut start, mut at) = (Vec::new(), 0, 0);
+    while at < sql.len() {
+        let (opening, closing) = match &sql.as_bytes()[at..] {
+            [b'\'' | b'"' | b'`', ..] => (1, &sql[at..=at]),
+            [b'-', b'-', ..] => (2, "\n"),
+            [b'/', b'*', ..] => (2, "*/"),
+            [b';', ..] => {
+                statements.push(&sql[std::mem::replace(&mut start, at + 1)..at]);
+                (1, "")
+            }
+            _ => (1, ""),
+        };
+        at += opening;
+        if !closing.is_empty() {
+            at = sql[at..].find(closing).map_or(sql.len(), |found| at + found + closing.len());
+        }
+    }
+    statements.push(&sql[start..]);
+    statements
 }
 
 /// Skips blanks, comments and opening brackets, and splits off the word that follows.
@@ -73,7 +106,10 @@ mod tests {
     fn reads_what_each_statement_may_do() {
         for (sql, effects) in [
             ("  -- why\n/* hint */ (SELECT 1);\n", E::empty()),
-            ("select 1; -- done", E::empty()),
+            ("-- totals; end of month\nSELECT 'é; update'", E::BATCH),
+            ("INSERT INTO t VALUES ('a;b')", E::WRITES | E::BATCH),
+            ("SET @@AUTOCOMMIT = 1", E::OTHER),
+            ("DROP TABLE t", E::DDL),
             ("Insert into t values (1)", E::WRITES),
             ("start transaction", E::BEGINS),
             ("ROLLBACK WORK TO a", E::SESSION),

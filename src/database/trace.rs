@@ -45,7 +45,7 @@ bitflags::bitflags! {
         const DOOMED = 1 << 10;
         /// Something in it may have committed what came before.
         const ESCAPED = 1 << 11;
-        /// That something was a statement that commits implicitly, and nothing else.
+        /// It ran DDL, which commits.
         const IMPLICIT_COMMIT = 1 << 12;
         const COMMITTING = 1 << 13;
         /// The caller's own BEGIN has not been followed by its end.
@@ -56,8 +56,10 @@ bitflags::bitflags! {
         /// The transaction is read-only on purpose.
         const READ_ONLY = 1 << 17;
         const PASSED_WRITE_GATE = 1 << 18;
-        /// A statement was given up on, so that another would get its result.
+        /// A statement was left half-way, so that another would get its result.
         const HALTED = 1 << 19;
+        /// It ran something that may as well have rolled back, such as a procedure.
+        const OPAQUE = 1 << 22;
         /// The closure ran to its end.
         const RETURNED = 1 << 21;
         /// `Findings` holds something.
@@ -153,11 +155,11 @@ impl Trace {
         } else if self.saw(Seen::HALTED) {
             BreakerError::Unavailable(Cause::new(
                 CauseKind::ConnectionLost,
-                "an earlier statement on this connection timed out",
+                "an earlier statement left this connection unusable",
             ))
         } else if self.saw(Seen::TRANSACTION) && [Effects::BEGINS, Effects::ENDS].contains(&effects) {
             misuse("BEGIN, COMMIT and ROLLBACK cannot be sent inside a managed transaction")
-        } else if effects != Effects::WRITES {
+        } else if !effects.contains(Effects::WRITES) {
             return Ok(());
         } else if self.saw(Seen::REFUSE_WRITES) {
             misuse("a write cannot run in a call that is declared a read")
@@ -165,8 +167,8 @@ impl Trace {
             return Ok(());
         } else {
             let refusal = self.link.breaker.saturated(Saturation::WritesStalled);
-            // After raw access the call as a whole may have written, which `Saturated` would deny.
-            if !self.saw(Seen::RAW) {
+            // An earlier statement may have written unseen, which `Saturated` would deny.
+            if self.saw(Seen::TRANSACTION) || !self.saw(Seen::RAW | Seen::SENT) {
                 self.find(|findings| findings.refusal = Some(refusal.clone()));
             }
             refusal
@@ -214,9 +216,11 @@ impl Trace {
             seen |= Seen::DIRTY;
             if self.saw(Seen::TRANSACTION) {
                 let ends = effects.intersects(Effects::BEGINS | Effects::ENDS);
-                let implicit = commits_implicitly && effects.contains(Effects::OTHER);
-                seen.set(Seen::ESCAPED, ends || implicit);
-                seen.set(Seen::IMPLICIT_COMMIT, implicit && !ends);
+                let is_opaque = ends || (commits_implicitly && effects.contains(Effects::OTHER));
+                let is_ddl = commits_implicitly && effects.contains(Effects::DDL);
+                seen.set(Seen::ESCAPED, is_opaque || is_ddl);
+                seen.set(Seen::IMPLICIT_COMMIT, is_ddl);
+                seen.set(Seen::OPAQUE, is_opaque);
             } else if effects == Effects::BEGINS {
                 seen |= Seen::OWN_BEGIN;
             } else if effects != Effects::SESSION {
@@ -261,7 +265,8 @@ impl Trace {
                 )
             }
             FaultKind::SessionEnded => (Seen::DEAD, None),
-            FaultKind::Unclear => (Seen::DIRTY, Some(Verdict::Ignored)),
+            // On MySQL, the next statement would wait for ever for a reply that is not coming.
+            FaultKind::Unclear => (Seen::DEAD | Seen::HALTED, Some(Verdict::Ignored)),
             FaultKind::Conflict => (Seen::CONFLICT | self.if_in_transaction(Seen::DOOMED), None),
             FaultKind::StalePlan => (Seen::STALE_PLAN, None),
             FaultKind::ReadOnly if !self.saw(Seen::READ_ONLY) && !link.is_replica.load(Relaxed) => {

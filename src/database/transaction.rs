@@ -98,7 +98,7 @@ pub async fn commit<S: SqlSession>(session: &mut S) -> Result<(), NotCommitted<S
     // There is nothing to check for if all went well in plain sight, or if DDL has ended the
     // transaction that the check looks for and every error since has been seen.
     let went_well = !trace.saw(Seen::ERROR | Seen::DIRTY) && !trace.has_unfinished();
-    let skips_check = !trace.saw(Seen::RAW) && (went_well || trace.saw(Seen::IMPLICIT_COMMIT));
+    let skips_check = !trace.saw(Seen::RAW | Seen::OPAQUE) && (went_well || trace.saw(Seen::IMPLICIT_COMMIT));
     trace.mark(Seen::COMMITTING);
     let error = match session.control(if skips_check { dialect.commit } else { dialect.checked_commit }).await
     {
@@ -111,7 +111,10 @@ pub async fn commit<S: SqlSession>(session: &mut S) -> Result<(), NotCommitted<S
         }
         Err(error) => error,
     };
-    let Some(fault) = trace.fault() else { return Err(NotCommitted::Declined(error)) };
+    // A commit that timed out has left no fault of its own, and says so itself.
+    let Some(fault) = trace.fault().filter(|_| BreakerError::find(&error).is_none()) else {
+        return Err(NotCommitted::Declined(error));
+    };
     let verdict = match fault.kind {
         FaultKind::TransactionAborted => Some(earlier.unwrap_or(fault.cause)),
         FaultKind::NoTransaction if !trace.saw(Seen::RAW) => Some(earlier.unwrap_or(fault.cause)),

@@ -169,8 +169,7 @@ async fn load<K: Hash + Eq + Clone, V: Clone, E, F: Future<Output = Result<V, Un
             return Err(Unanswered::Unavailable(BreakerError::Unavailable(cause).into()));
         }
     };
-    let remaining = limit.map(|limit| limit.saturating_sub(arrived.elapsed()));
-    let result = primary(CallOptions { deadline: Some(remaining), ..options }).await;
+    let result = primary(CallOptions { spent: arrived.elapsed(), ..options }).await;
     match &result {
         Ok(value) => reader.store(&turn, value.clone()),
         // A definite "no" outdates the earlier "yes".

@@ -12,7 +12,7 @@ use reqwest_middleware::{Middleware, Next};
 
 use crate::{
     breaker::CircuitBreaker,
-    cause::{Cause, CauseKind},
+    cause::{Cause, CauseKind, chain},
     circuit::{CircuitBreakerConfig, CircuitState},
     error::{BreakerError, ConfigError, Error},
     manager::{CircuitBreakerManager, Origin, misconfigured},
@@ -191,7 +191,11 @@ fn unanswered(method: &Method, cause: Cause) -> BreakerError {
 }
 
 fn transport_failure(error: &reqwest::Error) -> Option<Cause> {
+    let is_own_fault =
+        |error: &(dyn std::error::Error + 'static)| error.downcast_ref().is_some_and(hyper::Error::is_user);
     let kind = match error {
+        // Such as a streamed body that fails.
+        _ if chain(error).any(is_own_fault) => return None,
         _ if error.is_connect() => CauseKind::Unreachable,
         _ if error.is_timeout() => CauseKind::TimedOut,
         _ if error.is_request() => CauseKind::ConnectionLost,

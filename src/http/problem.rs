@@ -69,6 +69,16 @@ impl IntoResponse for BreakerError {
 /// becomes 500.
 impl<E: fmt::Debug + fmt::Display + 'static> IntoResponse for Error<E> {
     fn into_response(self) -> Response {
+        // The client's breaker has counted it, and passes it on because it cannot say what was applied.
+        #[cfg(feature = "reqwest")]
+        if crate::cause::chain(&self)
+            .any(|error| error.downcast_ref().is_some_and(reqwest::Error::is_connect))
+        {
+            let mut response =
+                problem(StatusCode::BAD_GATEWAY, "unreachable", "A dependency could not be reached.");
+            response.extensions_mut().insert(FromBreaker);
+            return response;
+        }
         BreakerError::find(&self).map(IntoResponse::into_response).unwrap_or_else(|| {
             let cause = Cause::of(CauseKind::Failed, &self).to_string();
             tracing::error!(target: "db_circuit_breaker", cause, "a handler failed");

@@ -42,6 +42,7 @@ where
 
     fn call(&mut self, request: Request<B>) -> Self::Future {
         let permit = Permit::request(self.routing.breaker_for(request.extensions()));
+        let may_upload = !request.method().is_safe();
         let stage = match permit
             .is_ok()
             .then(|| self.inner.poll_ready(&mut Context::from_waker(Waker::noop())))
@@ -55,7 +56,7 @@ where
                 Stage::Waiting { call: Some(Box::new((std::mem::replace(&mut self.inner, clone), request))) }
             }
         };
-        ResponseFuture { permit, stage, timer: Timer::default() }
+        ResponseFuture { permit, may_upload, stage, timer: Timer::default() }
     }
 }
 
@@ -72,6 +73,7 @@ pin_project! {
     /// The response of a [`CircuitBreakerService`]. Dropping it counts as ignored.
     pub struct ResponseFuture<S, B> where S: Service<Request<B>> {
         permit: Result<Permit<CircuitBreaker>, BreakerError>,
+        may_upload: bool,
         #[pin]
         stage: Stage<S, B>,
         #[pin]
@@ -109,15 +111,21 @@ impl<S: Service<Request<B>, Response: IntoResponse>, B> Future for ResponseFutur
             Ok(permit) => permit,
             Err(refusal) => return Poll::Ready(Ok((&*refusal).into_response())),
         };
-        let result = match ready!(
-            permit.poll_call(cx, this.stage.as_mut(), this.timer.as_mut(), |b| b.0.hot.deadline())
-        ) {
-            Ok(result) => result.map(IntoResponse::into_response),
-            Err(BreakerError::OutcomeUnknown(cause)) if matches!(*this.stage, Stage::Waiting { .. }) => {
-                return Poll::Ready(Ok(BreakerError::Unavailable(cause).into_response()));
+        let Poll::Ready(result) = this.stage.as_mut().poll(cx) else {
+            let cause = ready!(this.timer.as_mut().poll_expired(cx, || permit.breaker().0.hot.deadline()));
+            let has_started = matches!(*this.stage, Stage::Called { .. });
+            // The handler may be waiting for a body that the client never finishes.
+            if !(has_started && *this.may_upload) {
+                permit.fail(cause.clone(), this.timer.elapsed());
             }
-            Err(timeout) => return Poll::Ready(Ok(timeout.into_response())),
+            let error = if has_started {
+                BreakerError::OutcomeUnknown(cause)
+            } else {
+                BreakerError::Unavailable(cause)
+            };
+            return Poll::Ready(Ok(error.into_response()));
         };
+        let result = result.map(IntoResponse::into_response);
         let took = this.timer.elapsed();
         match &result {
             Ok(response) if !response.status().is_server_error() => permit.succeed(took),

@@ -202,7 +202,9 @@ impl CircuitBreakerManager {
 
     /// Resets every service, and says how many there are.
     pub fn reset_all(&self) -> usize {
-        self.entries().iter().inspect(|(breaker, _)| breaker.reset()).count()
+        let breakers = self.breakers();
+        breakers.iter().for_each(CircuitBreaker::reset);
+        breakers.len()
     }
 
     #[inline]
@@ -233,6 +235,10 @@ impl CircuitBreakerManager {
     fn welcome(&self, breaker: &CircuitBreaker) {
         #[cfg(feature = "store")]
         self.0.shared.apply_standing_orders(breaker);
+    }
+
+    fn breakers(&self) -> Vec<CircuitBreaker> {
+        self.entries().into_iter().map(|(breaker, _)| breaker).collect()
     }
 
     /// A copy, so that no lock is held while breakers log or call out.

@@ -120,10 +120,12 @@ impl Fleet {
             }
             Action::Reset { .. } => false,
         };
-        let holds = limited(self.commands()).await?.items.into_iter().filter(ends);
-        let removals = holds.map(|hold| Record::removal(RecordKind::Command, hold.key)).collect();
+        let holds: Vec<_> = limited(self.commands()).await?.items.into_iter().filter(ends).collect();
+        // An instance that is cut off keeps a hold, so the reset must wait for it as long.
+        let ttl = holds.iter().map(|hold| hold.ttl.min(LONGEST_HOLD)).fold(RESET_TTL, Duration::max);
+        let removals = holds.into_iter().map(|hold| Record::removal(RecordKind::Command, hold.key)).collect();
         let command = Command::new(Action::Reset { services }, author);
-        self.issue(format!("reset:{}", command.id), command, RESET_TTL, removals).await
+        self.issue(format!("reset:{}", command.id), command, ttl, removals).await
     }
 
     /// Overrides `service` for up to 30 days, on every instance, also those that start later.

@@ -18,6 +18,11 @@ fn succeed(breaker: &CircuitBreaker) -> Result<(), Error<String>> {
     breaker.call(|| Ok(()))
 }
 
+async fn takes(millis: u64) -> Result<(), String> {
+    pause(millis).await;
+    Ok(())
+}
+
 async fn transitions(events: &mut Events) -> Vec<(CircuitState, Reason)> {
     let mut seen = Vec::new();
     while let Ok(Some(event)) = tokio::time::timeout(ms(1), events.recv()).await {
@@ -173,7 +178,7 @@ async fn slow_calls_degrade_and_trip_only_on_request() {
     for (slow_call_rate, state) in [(None, Closed), (Some(0.5), Open)] {
         let breaker = breaker(Config { slow_call_rate, slow_call_threshold: ms(100), ..brisk() });
         for _ in 0..20 {
-            breaker.execute(async { Ok::<_, String>(tokio::time::sleep(ms(100)).await) }).await.unwrap();
+            breaker.execute(takes(100)).await.unwrap();
         }
         assert_eq!((breaker.state(), breaker.metrics().slow_calls), (state, 20));
         assert_eq!(breaker.health().degraded, [Degradation::Slow]);
@@ -207,7 +212,7 @@ async fn a_broken_probe_does_not_keep_a_working_service_shut() {
     fail(&breaker, 3);
     pause(2_000).await;
     for _ in 0..3 {
-        breaker.execute(async { Ok::<_, String>(tokio::time::sleep(ms(900)).await) }).await.unwrap();
+        breaker.execute(takes(900)).await.unwrap();
     }
     assert_eq!(breaker.health().status, HealthStatus::Pass);
 }
@@ -217,7 +222,7 @@ async fn half_open_admits_no_more_than_its_trials() {
     let breaker = breaker(brisk());
     fail(&breaker, 3);
     pause(2_000).await;
-    let call = |_| breaker.execute(async { Ok::<_, String>(tokio::time::sleep(ms(500)).await) });
+    let call = |_| breaker.execute(takes(500));
     assert_eq!(join_all((0..500).map(call)).await.iter().flatten().count(), 3);
 }
 
@@ -309,7 +314,7 @@ async fn overrides_hold_shadow_and_expire() {
 async fn a_concurrency_limit_refuses_without_tripping() {
     let breaker = breaker(Config { max_concurrent_calls: Some(4), ..brisk() });
     for _ in 0..2 {
-        let call = |_| breaker.execute(async { Ok::<_, String>(tokio::time::sleep(ms(5)).await) });
+        let call = |_| breaker.execute(takes(5));
         let mut results = join_all((0..50).map(call)).await;
         assert_eq!(results.iter().flatten().count(), 4);
         assert!(matches!(

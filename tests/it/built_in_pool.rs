@@ -186,3 +186,13 @@ async fn close_is_bounded_and_turns_callers_away() {
     eventually("the last one closes", async || rig.proxy().open_flows() == 0).await;
     assert_eq!(db.metrics().failures, 0);
 }
+
+#[tokio::test]
+async fn a_breaker_that_outlives_its_pool_probes_the_next_one() {
+    let (rig, breaker) = (Rig::new(kinds::postgres).await, CircuitBreaker::new("kept", brisk()).unwrap());
+    let build = |url| GuardedPool::<Postgres>::builder(url).breaker(breaker.clone()).build().unwrap();
+    drop(build(rig.url_at(free_port())));
+    assert_eq!(breaker.check_health().await, None);
+    let _db = build(rig.url());
+    assert_eq!(breaker.check_health().await, Some(Ok(())));
+}

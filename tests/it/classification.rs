@@ -146,3 +146,11 @@ async fn a_custom_classifier_overrides_the_codes() {
     }
     assert_eq!(db.state(), Open);
 }
+
+#[tokio::test]
+async fn one_call_that_keeps_killing_its_session_is_one_failure() {
+    let rig = Rig::new(kinds::postgres).await;
+    let db = rig.db();
+    assert!(db.run(How::Transaction, ["SELECT pg_terminate_backend(pg_backend_pid())"]).await.is_err());
+    assert_eq!((db.runs(), db.breaker.metrics().failures), (3, 1));
+}

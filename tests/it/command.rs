@@ -209,6 +209,9 @@ async fn what_cannot_be_told_is_an_error() {
         fleet.run(command).fails_with("unknown service \"typo\"; known: database, search");
     }
     fleet.run(&["status", "--namespace", "other"]).fails_with("no instance");
+    let junk = Record { kind: RecordKind::Instance, key: "c".into(), value: "junk".into(), ttl: ms(60_000) };
+    SqlStore::sqlite(&fleet.store).unwrap().put("default", &[junk]).await.unwrap();
+    assert_eq!(fleet.run(&["status"]).code, 2);
     run(&[], &["status"]).fails_with("CIRCUIT_BREAKER_STORE");
     let missing = rig.dir.path().join("missing.db");
     run(&[], &["history", "--store", &format!("sqlite://{}?mode=rwc", missing.display())])

@@ -108,8 +108,9 @@ async fn writes_that_wait_for_a_missing_standby_leave_room_for_reads() {
     db.fill().await;
     require_standby("absent");
     pause(500).await;
-    let call =
-        |index: usize| if index % 2 == 0 { db.within(5_000).execute("SELECT 1") } else { db.execute(INSERT) };
+    let call = |index: usize| {
+        if index.is_multiple_of(2) { db.within(5_000).execute("SELECT 1") } else { db.execute(INSERT) }
+    };
     let replies = traffic(500, 10, call).await;
     assert!(replies.iter().step_by(2).all(Result::is_ok));
     assert!(replies.iter().skip(1).step_by(2).all(Result::is_err));

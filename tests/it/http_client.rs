@@ -153,3 +153,13 @@ async fn the_middleware_has_a_breaker_for_each_host_and_health_does_not_name_the
     let report = serde_json::to_string(&sick.manager.health_report()).unwrap();
     assert_eq!(report, r#"{"status":"warn","ready":true,"checks":{},"hosts":"fail"}"#);
 }
+
+#[tokio::test]
+async fn a_body_that_fails_is_not_the_service_s_failure() {
+    let mock = Mock::start(Config::default()).await;
+    for _ in 0..10 {
+        let aborted = futures_util::stream::iter([Err::<&str, _>(std::io::Error::other("the user left"))]);
+        assert!(mock.client.post("api", mock.at("hang"), reqwest::Body::wrap_stream(aborted)).await.is_err());
+    }
+    assert_eq!(mock.manager.statistics().metrics.failures, 0);
+}

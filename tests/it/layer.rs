@@ -126,3 +126,25 @@ async fn a_service_that_is_never_ready_trips_it_and_is_then_left_alone() {
     assert!(response.headers().contains_key("retry-after"));
     assert_eq!((breaker.state(), inner.0.load(SeqCst), started.elapsed()), (Open, polls, ms(0)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_upload_that_never_ends_does_not_trip_it() {
+    let breaker = CircuitBreaker::new("api", Config::default()).unwrap();
+    let service = CircuitBreakerLayer::new(&breaker)
+        .layer(tower::service_fn(|_| std::future::pending::<Result<(), Infallible>>()));
+    for _ in 0..10 {
+        assert_eq!(
+            service.clone().oneshot(Request::post("/").body(()).unwrap()).await.unwrap().status(),
+            504
+        );
+    }
+    assert_eq!(breaker.state(), Closed);
+}
+
+#[tokio::test]
+async fn a_rejection_inside_another_guarded_call_is_still_a_503() {
+    let [outer, inner] = ["outer", "inner"].map(|name| CircuitBreaker::new(name, Config::default()).unwrap());
+    trip(&inner);
+    let error = outer.execute(inner.execute(ready(Ok::<_, sqlx::Error>(())))).await.unwrap_err();
+    assert_eq!(axum::response::IntoResponse::into_response(error).status(), 503);
+}

@@ -140,7 +140,10 @@ async fn pooled_connections_keep_serving_when_new_ones_are_refused(kind: Kind) {
     let db = rig.db();
     join_all((0..2).map(|_| db.execute(rig.sleep(0.1)))).await;
     rig.proxy().refuse();
-    let replies = traffic(100, 5, |_| db.execute(rig.sleep(0.02))).await;
+    let mut replies = traffic(100, 5, |_| db.execute(rig.sleep(0.02))).await;
+    assert!(db.breaker.check_health().await.unwrap().is_err());
+    pause(1_500).await;
+    replies.extend(join_all((0..4).map(|_| db.execute(rig.sleep(0.25)))).await);
     assert!(replies.iter().all(Result::is_ok), "{:?}", replies.iter().find(|reply| reply.is_err()));
     assert_eq!(db.opened(), 0);
 }

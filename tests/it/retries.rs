@@ -67,7 +67,7 @@ async fn a_statement_timeout_is_not_retried(kind: Kind) {
 
 async fn a_read_refuses_to_write(kind: Kind) {
     let rig = Rig::new(kind).await;
-    let error = rig.db().run(How::Read, ["INSERT INTO t VALUES (1, 1)"]).await.unwrap_err();
+    let error = rig.db().run(How::Read, ["INSERT INTO t VALUES (1, length('a;b'))"]).await.unwrap_err();
     assert!(error.to_string().contains("declared a read"), "{error}");
     assert_eq!(rig.admin.number("SELECT count(*) FROM t").await, 0);
 }

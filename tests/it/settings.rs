@@ -42,6 +42,15 @@ fn preset_defaults_service_and_environment_apply_in_that_order() {
 }
 
 #[test]
+fn one_changed_key_leaves_the_database_its_preset() {
+    let settings = load("", &[("CIRCUIT_BREAKER_DATABASE__DEADLINE", "off")]).unwrap();
+    assert_eq!(
+        settings.services()["database"].config(),
+        &Config { deadline: None, ..Config::for_database() }
+    );
+}
+
+#[test]
 fn a_file_reads_the_same_however_it_was_saved() {
     let clean: Value = load(SAMPLE, &[]).unwrap().export();
     for saved in [SAMPLE.replace('\n', "\r\n"), format!("\u{feff}{SAMPLE}"), format!("\u{feff}\r\n{clean:#}")]

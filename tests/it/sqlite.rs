@@ -129,3 +129,17 @@ async fn an_in_memory_database_outlives_the_pool_s_timeouts() {
     pause(1_200).await;
     sqlx::raw_sql("SELECT * FROM t").execute(&db).await.unwrap();
 }
+
+#[tokio::test]
+async fn a_health_check_ahead_of_the_first_call_does_not_keep_the_file_from_being_made() {
+    let dir = tempfile::tempdir().unwrap();
+    let db = Db::open(
+        kinds::sqlite,
+        &format!("sqlite://{}/new?mode=rwc", dir.path().display()),
+        1,
+        Config::for_database(),
+    );
+    assert!(db.breaker.check_health().await.unwrap().is_err());
+    pause(500).await;
+    db.execute("CREATE TABLE t (n)").await.unwrap();
+}

@@ -179,3 +179,22 @@ async fn ddl_commits_and_is_never_rerun(kind: Kind) {
     assert!(reply.unwrap_err().is_outcome_unknown());
     assert_eq!((count(&rig).await, db.runs()), (3, 2));
 }
+
+on_each!([mysql]: a_rollback_inside_a_procedure_is_not_a_commit, a_wrong_number_of_parameters_is_reported_at_once);
+
+async fn a_rollback_inside_a_procedure_is_not_a_commit(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    rig.admin.execute("CREATE PROCEDURE undo_it() ROLLBACK").await.unwrap();
+    assert!(rig.db().run(How::Transaction, [INSERT, "CALL undo_it()"]).await.is_err());
+    assert_eq!(count(&rig).await, 0);
+}
+
+async fn a_wrong_number_of_parameters_is_reported_at_once(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let db = rig.db();
+    assert!(matches!(
+        db.run(How::Transaction, [INSERT.into(), Step::One("SELECT ?".into())]).await,
+        Err(Error::Call(_))
+    ));
+    assert_eq!((count(&rig).await, db.breaker.metrics().failures), (0, 0));
+}

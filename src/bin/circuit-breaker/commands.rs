@@ -71,7 +71,7 @@ impl View {
     /// With none running it still does for a configured or held service, ahead of their start.
     async fn audience(&self, services: &[String]) -> anyhow::Result<usize> {
         if services.is_empty() {
-            return Ok(self.instances(None).await?.len());
+            return Ok(self.instances(None).await?.items.len());
         }
         let (instances, history) =
             (self.fleet.instances().await?.items, self.fleet.history(RECENT_COMMANDS).await?.items);

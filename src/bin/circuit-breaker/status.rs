@@ -8,7 +8,7 @@ use std::{
 
 use anyhow::{bail, ensure};
 use db_circuit_breaker::{
-    CircuitState, Fleet, HealthStatus, Instance, Mode, ServiceRecord, Settings, Statistics,
+    CircuitState, Fleet, HealthStatus, Instance, Listing, Mode, ServiceRecord, Settings, Statistics,
 };
 use serde_json::json;
 
@@ -37,8 +37,12 @@ fn worst(instances: &[Instance]) -> HealthStatus {
     services(instances).map(|(_, service)| service.status).max().unwrap_or(HealthStatus::Pass)
 }
 
-fn verdict(instances: &[Instance]) -> Verdict {
-    if worst(instances) == HealthStatus::Fail { Verdict::Unhealthy } else { Verdict::Healthy }
+fn verdict(instances: &Listing<Instance>) -> Verdict {
+    match (worst(&instances.items), instances.unreadable) {
+        (HealthStatus::Fail, _) => Verdict::Unhealthy,
+        (_, 0) => Verdict::Healthy,
+        _ => Verdict::Unknown,
+    }
 }
 
 /// Fails, naming the services that there are, unless `service` is one of them.
@@ -60,7 +64,7 @@ pub fn ensure_known<'a>(
 
 impl View {
     /// The live instances, with only `service` if one is given. Finding none is an error.
-    pub async fn instances(&self, service: Option<&str>) -> anyhow::Result<Vec<Instance>> {
+    pub async fn instances(&self, service: Option<&str>) -> anyhow::Result<Listing<Instance>> {
         let mut listing = self.fleet.instances().await?;
         warn_of_unreadable(listing.unreadable);
         ensure!(
@@ -76,7 +80,7 @@ impl View {
                 .for_each(|instance| instance.services.retain(|record| record.name == service));
             listing.items.retain(|instance| !instance.services.is_empty());
         }
-        Ok(listing.items)
+        Ok(listing)
     }
 
     pub async fn status(&self, service: Option<&str>) -> anyhow::Result<Verdict> {
@@ -85,14 +89,16 @@ impl View {
         Ok(verdict(&instances))
     }
 
-    fn frame(&self, instances: &[Instance]) -> anyhow::Result<String> {
+    fn frame(&self, listing: &Listing<Instance>) -> anyhow::Result<String> {
         #[derive(serde::Serialize)]
         struct Frame<'a> {
             status: HealthStatus,
+            unreadable: usize,
             instances: &'a [Instance],
         }
+        let instances = &listing.items;
         if self.format == Format::Json {
-            return json(&Frame { status: worst(instances), instances });
+            return json(&Frame { status: worst(instances), unreadable: listing.unreadable, instances });
         }
         let mut rows: Vec<_> = services(instances).collect();
         rows.sort_by_key(|(instance, service)| (&service.name, &instance.name));
@@ -137,7 +143,7 @@ impl View {
         loop {
             let mut screen = match &look {
                 Ok(instances) => {
-                    note_changes(instances, &mut states, &mut changes);
+                    note_changes(&instances.items, &mut states, &mut changes);
                     self.frame(instances)?
                 }
                 Err(error) if self.format == Format::Json => json(&json!({ "error": format!("{error:#}") }))?,
@@ -147,7 +153,7 @@ impl View {
                 screen =
                     format!("{screen}\n\nRecent changes (UTC):\n{}", changes.make_contiguous().join("\n"));
             }
-            let verdict = look.as_ref().map_or(Verdict::Unknown, |instances| verdict(instances));
+            let verdict = look.as_ref().map_or(Verdict::Unknown, verdict);
             if !print(&format!("{}{screen}", if redraws { CLEAR_SCREEN } else { "" }))? {
                 return Ok(verdict);
             }
@@ -165,7 +171,7 @@ impl View {
     pub async fn stats(&self) -> anyhow::Result<Verdict> {
         let instances = self.instances(None).await?;
         let (mut total, mut each) = (Statistics::default(), BTreeMap::<&str, Statistics>::new());
-        for (_, service) in services(&instances) {
+        for (_, service) in services(&instances.items) {
             total.add(service.state, service.metrics);
             each.entry(&service.name).or_default().add(service.state, service.metrics);
         }
@@ -186,7 +192,7 @@ impl View {
             counts.map(ToString::to_string)
         };
         self.format.print(
-            &json!({ "instances": instances.len(), "services": each, "total": total }),
+            &json!({ "instances": instances.items.len(), "services": each, "total": total }),
             || {
                 let header = [
                     "SERVICE",

@@ -12,6 +12,7 @@ use super::lease::{self, Lease};
 use crate::{
     cause::{Cause, CauseKind},
     database::{
+        checkout::any_answers,
         engine::{Dialect, Fault, FaultKind},
         link::Link,
         source::{Dialer, Line, Miss, PoolStatus, Session, Source},
@@ -78,6 +79,10 @@ impl<A: DeadpoolAdapter> Dialer for AdaptedPool<A> {
 
     fn holds_connections(&self) -> bool {
         self.0.status().size > 0
+    }
+
+    async fn ping_idle(&self, link: &Arc<Link>) -> bool {
+        any_answers(self, link).await
     }
 
     fn close_idle(&self) {

@@ -20,6 +20,7 @@ use super::lease::{self, Lease};
 use crate::{
     cause::{Cause, CauseKind},
     database::{
+        checkout::any_answers,
         engine::{Dialect, Fault, FaultKind, postgres},
         link::Link,
         scrub::{self, in_background, scrub},
@@ -86,6 +87,10 @@ impl Dialer for Pool {
 
     fn holds_connections(&self) -> bool {
         self.status().size > 0
+    }
+
+    async fn ping_idle(&self, link: &Arc<Link>) -> bool {
+        any_answers(self, link).await
     }
 
     fn close_idle(&self) {

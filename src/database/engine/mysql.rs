@@ -44,8 +44,8 @@ pub fn fault(number: u16) -> FaultKind {
         1021 | 1114 => FaultKind::CannotStore,
         1305 => FaultKind::NoTransaction,
         1048 | 1062 | 1451 | 1452 | 3819 | 4025 => FaultKind::Constraint,
-        4031 => FaultKind::SessionEnded,
-        1053 | 1152..=1161 | 1927 | 2006 | 2013 => FaultKind::Lost,
+        1153 | 4031 => FaultKind::SessionEnded,
+        1053 | 1152 | 1154..=1161 | 1927 | 2006 | 2013 => FaultKind::Lost,
         1030 | 1047 => FaultKind::Broken,
         _ => FaultKind::Answered,
     }

@@ -128,7 +128,7 @@ pub fn fault<DB: Driver>(error: &sqlx::Error) -> Fault {
         sqlx::Error::Database(error) => DB::interpret(&**error).map_or(FaultKind::Answered, |(kind, _)| kind),
         sqlx::Error::Io(_) | sqlx::Error::Tls(_) | sqlx::Error::WorkerCrashed => FaultKind::Lost,
         // Also raised for a wrong number of parameters, so it proves no outage.
-        sqlx::Error::Protocol(_) => FaultKind::Unclear,
+        sqlx::Error::Protocol(_) if !DB::DIALECT.is_local => FaultKind::Unclear,
         _ => FaultKind::Answered,
     };
     Fault::new(kind, error)

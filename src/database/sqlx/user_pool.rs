@@ -15,6 +15,7 @@ use super::{
 use crate::{
     cause::{Cause, CauseKind},
     database::{
+        checkout::any_answers,
         engine::Dialect,
         link::Link,
         scrub::{self, in_background, scrub},
@@ -83,6 +84,10 @@ impl<DB: Engine> Dialer for Pool<DB> {
         PoolStatus { max_size, size: self.size() as usize, idle: self.num_idle() }
     }
 
+    async fn ping_idle(&self, link: &Arc<Link>) -> bool {
+        any_answers(self, link).await
+    }
+
     fn close_idle(&self) {
         // Bounded, since a pool with a minimum size refills itself.
         for connection in (0..self.num_idle()).map_while(|_| self.try_acquire()) {
@@ -117,17 +122,19 @@ pub fn release<DB: Engine>(connection: PoolConnection<DB>, trace: Arc<Trace>) {
     }
     in_background(async move {
         let Some(raw) = &mut connection.0 else { return };
-        let limit = |remote| if DB::DIALECT.is_local { LOCAL_LIMIT } else { remote };
-        if !trace.is_clean()
-            && timeout(limit(scrub::time_limit(&trace)), scrub_sqlx::<DB>(raw, &trace)).await != Ok(true)
-        {
+        let limit = || if DB::DIALECT.is_local { LOCAL_LIMIT } else { scrub::time_limit(&trace) };
+        if !trace.is_clean() && timeout(limit(), Box::pin(scrub_sqlx::<DB>(raw, &trace))).await != Ok(true) {
             return;
         }
         lower_depth::<DB>(raw);
         // Left to itself, sqlx pings here with no time limit, and a mute socket keeps its slot.
         let returning = raw.return_to_pool();
         drop(connection.0.take());
-        let _ = timeout(limit(2 * trace.link.patience()), returning).await;
+        if DB::DIALECT.is_local {
+            returning.await
+        } else {
+            _ = timeout(2 * trace.link.patience(), returning).await
+        }
     });
 }
 

@@ -93,14 +93,14 @@ impl Settings {
         }
         let service = |(name, table): (&String, &Table)| {
             validate_name(name)?;
-            Ok((name.clone(), ServiceSettings::resolve(&[&layers.defaults, table], &environment)?))
+            Ok((name.clone(), ServiceSettings::resolve(name, &[&layers.defaults, table], &environment)?))
         };
         Ok(Self {
             namespace: top("namespace", "default"),
             store_env: top("store_env", "CIRCUIT_BREAKER_STORE"),
             store_url: store_url.cloned(),
             instance: environment.get("CIRCUIT_BREAKER_INSTANCE").cloned(),
-            defaults: ServiceSettings::resolve(&[&layers.defaults], &environment)?,
+            defaults: ServiceSettings::resolve("", &[&layers.defaults], &environment)?,
             services: layers.services.iter().map(service).collect::<Result<_, ConfigError>>()?,
         })
     }
@@ -153,18 +153,25 @@ fn variable_name(written: &Written) -> Result<&str, ConfigError> {
 }
 
 impl ServiceSettings {
-    fn resolve(tables: &[&Table], environment: &BTreeMap<String, String>) -> Result<Self, ConfigError> {
+    fn resolve(
+        service: &str,
+        tables: &[&Table],
+        environment: &BTreeMap<String, String>,
+    ) -> Result<Self, ConfigError> {
         let mut written: BTreeMap<&str, &Written> =
             tables.iter().copied().flatten().map(|(key, value)| (key.as_str(), value)).collect();
         let (preset, url_env) = (written.remove("preset"), written.remove("url_env"));
-        let mut config = preset.map_or_else(
-            || Ok(CircuitBreakerConfig::default()),
-            |p| keys::preset(&p.text).map_err(|problem| p.error(problem)),
-        )?;
+        // That is the name of a pool that is given none, and one changed key must not cost it its preset.
+        let implied = Written {
+            text: if service == "database" { service } else { "default" }.to_owned(),
+            origin: String::new(),
+        };
+        let preset = preset.unwrap_or(&implied);
+        let mut config = keys::preset(&preset.text).map_err(|problem| preset.error(problem))?;
         for (key, value) in &written {
             keys::set(&mut config, key, &value.text).map_err(|problem| value.error(problem))?;
         }
-        let from_preset = format!("preset {}", preset.map_or("default", |preset| preset.text.trim()));
+        let from_preset = format!("preset {}", preset.text.trim());
         let origin = |key| written.get(key).map_or(&from_preset, |value| &value.origin).clone();
         let mut settings: Vec<_> = keys::values(&config)
             .into_iter()

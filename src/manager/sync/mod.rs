@@ -134,9 +134,9 @@ impl Sync {
     async fn round(&mut self, manager: &CircuitBreakerManager) -> Result<(), StoreError> {
         let (fleet, name) = (&self.fleet, &self.identity.name);
         let mut unreadable = self.orders.follow(fleet, name, manager).await?;
-        let breakers: Vec<_> = manager.entries().into_iter().map(|(breaker, _)| breaker).collect();
-        let was_intact = self.publisher.publish(fleet, name, &breakers).await?;
-        unreadable += self.peers.listen(fleet, name, &breakers).await?;
+
+        let was_intact = self.publisher.publish(fleet, name, manager).await?;
+        unreadable += self.peers.listen(fleet, name, manager).await?;
         match (unreadable, was_intact) {
             (0, true) => Ok(()),
             (0, false) => Err(StoreError::new("this instance's record was lost or overwritten")),

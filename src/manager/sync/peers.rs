@@ -10,13 +10,15 @@ use tokio::time::Instant;
 use crate::{
     breaker::CircuitBreaker,
     circuit::{CircuitState, Reason},
+    manager::CircuitBreakerManager,
     store::{Alarm, Fleet, RecordKind, StoreError},
 };
 
 const MAX_ALARMS: usize = 1_000;
 const COUNT_GAP: Duration = Duration::from_secs(2);
-/// The fleet's size is the largest of this many counts, since a flushed store knows too few.
-const COUNTS_KEPT: usize = 3;
+/// The fleet's size is the largest recent count, since a store that was flushed or down knows too
+/// few. A count is kept until the one after it is this old.
+const COUNT_LASTS: Duration = Duration::from_secs(4);
 
 #[derive(Default)]
 pub struct Peers {
@@ -33,13 +35,15 @@ impl Peers {
         &mut self,
         fleet: &Fleet,
         instance: &str,
-        breakers: &[CircuitBreaker],
+        manager: &CircuitBreakerManager,
     ) -> Result<usize, StoreError> {
         let listing = fleet.list::<Alarm>(RecordKind::Alarm, MAX_ALARMS).await?;
         let alarms: HashMap<_, _> = listing.items.into_iter().map(|alarm| (alarm.key, alarm.data)).collect();
         if alarms != self.alarms || self.counts.back().is_none_or(|(at, _)| at.elapsed() >= COUNT_GAP) {
             let count = fleet.store.count(&fleet.namespace, RecordKind::Instance).await?;
-            self.counts.retain(|(at, _)| at.elapsed() < COUNT_GAP * COUNTS_KEPT as u32);
+            while self.counts.get(1).is_some_and(|(at, _)| at.elapsed() > COUNT_LASTS) {
+                self.counts.pop_front();
+            }
             self.counts.push_back((Instant::now(), count));
         }
         let size = self.counts.iter().map(|&(_, count)| count).max().unwrap_or_default();
@@ -52,7 +56,7 @@ impl Peers {
                 *is_news |= self.alarms.get(peer).and_then(|old| old.open.get(service)) != Some(opened);
             }
         }
-        for breaker in breakers {
+        for breaker in &manager.breakers() {
             let (votes, is_news) = reports.get(breaker.name()).copied().unwrap_or_default();
             if breaker.0.probes.has_check() && breaker.settings().probing {
                 if is_news {

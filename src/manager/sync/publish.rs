@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use crate::{
     breaker::{CircuitBreaker, HealthStatus},
     circuit::{CircuitState, Reason, millis},
+    manager::CircuitBreakerManager,
     store::{Alarm, Fleet, Instance, Memory, Record, RecordKind, ServiceRecord, StoreError, encode},
 };
 
@@ -34,9 +35,10 @@ impl Publisher {
         &mut self,
         fleet: &Fleet,
         instance: &str,
-        breakers: &[CircuitBreaker],
+        manager: &CircuitBreakerManager,
     ) -> Result<bool, StoreError> {
-        let digest = breakers.iter().map(digest).fold(0, u64::wrapping_add);
+        // No breaker is held across a wait, since the manager cannot evict one that is.
+        let digest = manager.breakers().iter().map(digest).fold(0, u64::wrapping_add);
         let was_intact = match &self.last {
             Some((at, published, _)) if at.elapsed() < HEARTBEAT && *published == digest => return Ok(true),
             Some((at, _, value)) if at.elapsed() < LIFETIME / 2 => fleet
@@ -46,7 +48,7 @@ impl Publisher {
                 .is_some_and(|record| record.value == *value),
             _ => true,
         };
-        let mut services: Vec<_> = breakers.iter().map(describe).collect();
+        let mut services: Vec<_> = manager.breakers().iter().map(describe).collect();
         services.sort_by(|a, b| (Reverse(a.status), &a.name).cmp(&(Reverse(b.status), &b.name)));
         services.truncate(MAX_SERVICES);
         let mut records = vec![encode(
@@ -56,7 +58,7 @@ impl Publisher {
             LIFETIME,
         )];
 
-        let (alarm, memory) = outages(breakers);
+        let (alarm, memory) = outages(&manager.breakers());
         let longest = memory.open.values().max().map(|&longest| Duration::from_millis(longest));
         match longest {
             Some(longest) => records.push(encode(RecordKind::Memory, instance, &memory, longest)),

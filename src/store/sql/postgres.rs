@@ -6,10 +6,18 @@ use sqlx::{
 use super::{Flavour, Row, Server, Session, SqlStore};
 use crate::{database::parse_url, error::ConfigError, store::StoreError};
 
+/// The limits keep a cut-off instance's locks from piling up sessions behind them.
+macro_rules! begin {
+    () => {
+        "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = 1500; \
+         SET LOCAL idle_in_transaction_session_timeout = 5000"
+    };
+}
+
 static FLAVOUR: Flavour = Flavour {
     migrations: &[include_str!("../../../migrations/postgres/0001_records.sql")],
     // A transaction's lock is safe through a pooler. The number is arbitrary.
-    begin_migration: "BEGIN ISOLATION LEVEL READ COMMITTED; DO $$BEGIN PERFORM pg_advisory_xact_lock(7164203511870412); END$$",
+    begin_migration: concat!(begin!(), "; DO $$BEGIN PERFORM pg_advisory_xact_lock(7164203511870412); END$$"),
     has_history: "SELECT '', '', count(to_regclass('circuit_breaker_migrations'))",
     now: "(extract(epoch FROM now()) * 1000)::bigint",
     elements: "json_array_elements($2::json)",
@@ -44,7 +52,7 @@ impl Session for PgConnection {
 
     /// An unnamed statement inside a transaction stays on one server session behind a pooler.
     async fn query(&mut self, sql: &str, parameters: &[&str]) -> sqlx::Result<Vec<Row>> {
-        self.execute("BEGIN ISOLATION LEVEL READ COMMITTED").await?;
+        self.execute(begin!()).await?;
         let query = sqlx::query_as(AssertSqlSafe(sql.to_owned())).persistent(false);
         let rows =
             parameters.iter().fold(query, |query, text| query.bind(text)).fetch_all(&mut *self).await?;

@@ -21,6 +21,7 @@ use super::{
 use crate::{
     cause::Cause,
     database::{
+        checkout::any_answers,
         engine::Dialect,
         guarded::Guarded,
         link::Link,
@@ -126,6 +127,10 @@ impl<DB: Engine> Dialer for BuiltIn<DB> {
 
     fn status(&self) -> PoolStatus {
         self.0.status()
+    }
+
+    async fn ping_idle(&self, link: &Arc<Link>) -> bool {
+        any_answers(self, link).await
     }
 
     fn close_idle(&self) {

@@ -69,8 +69,8 @@ impl<DB: Engine> Pooled<DB> {
         }
     }
 
-    pub fn close(self: Box<Self>) {
-        let Self { raw, slot, .. } = *self;
+    pub fn close(self) {
+        let Self { raw, slot, .. } = self;
         in_background(async move {
             hang_up(Box::new(raw)).await;
             drop(slot);
