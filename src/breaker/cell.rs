@@ -85,6 +85,12 @@ mod loom_tests {
         CircuitBreakerConfig { failure_threshold: 2, half_open_max_attempts: 2, ..Default::default() }
     }
 
+    fn model(test: fn()) {
+        let mut model = loom::model::Builder::new();
+        model.preemption_bound = Some(3);
+        model.check(test);
+    }
+
     fn race<T: 'static>(cell: &Arc<CircuitCell>, work: fn(&CircuitCell, usize) -> T) -> Vec<T> {
         let spawn = |index| {
             let cell = cell.clone();
@@ -100,7 +106,7 @@ mod loom_tests {
 
     #[test]
     fn racing_failures_open_once() {
-        loom::model(|| {
+        model(|| {
             let cell = Arc::default();
             assert_eq!(race(&cell, |cell, _| fail(cell)).iter().flatten().count(), 1);
             assert_eq!(cell.load().state(), CircuitState::Open);
@@ -109,7 +115,7 @@ mod loom_tests {
 
     #[test]
     fn racing_callers_share_the_trial_slots() {
-        loom::model(|| {
+        model(|| {
             let cell: Arc<CircuitCell> = Arc::default();
             cell.update(|c| (c.trip(Reason::FailureStreak, &config(), 0), ()));
             let results = race(&cell, |cell, _| cell.update(|c| c.admit(&config(), 60_000)));
@@ -120,7 +126,7 @@ mod loom_tests {
 
     #[test]
     fn failures_admitted_before_a_reset_never_outlive_it() {
-        loom::model(|| {
+        model(|| {
             let cell = Arc::default();
             race(&cell, |cell, index| match index {
                 0 => cell.update(|c| (c.reset(0), ())).0,

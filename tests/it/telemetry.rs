@@ -24,7 +24,7 @@ fn logs_have_one_unforgeable_record_per_transition() {
     }
     let log = Log::default();
     let writer = log.clone();
-    tracing_subscriber::fmt().without_time().with_writer(move || writer.clone()).init();
+    tracing_subscriber::fmt().with_ansi(false).without_time().with_writer(move || writer.clone()).init();
     let breaker = CircuitBreaker::new("pay\nERROR forged", Config::strict()).unwrap();
     for _ in 0..1_000 {
         let _ = breaker.call(|| Err::<(), _>("cannot reach\npostgres://u:hunter2@db/x"));

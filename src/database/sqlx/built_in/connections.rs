@@ -183,8 +183,9 @@ impl<DB: Engine> Connections<DB> {
         link: &Link,
         reservation: &mut Reservation,
     ) -> Result<Box<Pooled<DB>>, Cause> {
-        let mut raw = self.hosts.connect(link, Purpose::Pool).await?;
+        // Read first, so that a connection to a host that the pool leaves meanwhile is retired too.
         let epoch = link.epoch();
+        let mut raw = self.hosts.connect(link, Purpose::Pool).await?;
         let mut stopper = Stopper::None;
         if self.settings.stop_abandoned {
             let ask = async { DB::stopper(&mut raw).await.map_err(|error| fault::<DB>(&error)) };

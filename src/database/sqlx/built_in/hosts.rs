@@ -54,7 +54,8 @@ impl<DB: Engine> Hosts<DB> {
     /// Connects to the writable server, or to any while none is.
     pub async fn connect(&self, link: &Link, purpose: Purpose) -> Result<DB::Connection, Cause> {
         let all = self.options.load_full();
-        let current = self.current.load(Relaxed) % all.len();
+        let stored = self.current.load(Relaxed);
+        let current = stored % all.len();
         if let [only] = &all[..] {
             return Self::open(link, only, purpose).await;
         }
@@ -68,13 +69,18 @@ impl<DB: Engine> Hosts<DB> {
             }
         }
         let mut reached = Self::survey(link, &all, current, known, purpose).await;
+        // It may have been promoted while the survey waited, perhaps for the primary that it replaces.
+        if let Some(Ok((connection, is_wanted @ false))) = &mut reached[current] {
+            *is_wanted = Self::is_wanted(link, connection).await.unwrap_or(false);
+        }
         let chosen = choose::<DB>(&reached, current);
         let result = reached[chosen].take().expect("the survey waits for the current host");
         for (connection, _) in reached.into_iter().flatten().flatten() {
             in_background(hang_up(Box::new(connection)));
         }
         let (connection, is_wanted) = result?;
-        if self.current.swap(chosen, Relaxed) % all.len() != chosen {
+        // If another survey has moved the pool meanwhile, its choice stands.
+        if chosen != current && self.current.compare_exchange(stored, chosen, Relaxed, Relaxed).is_ok() {
             tracing::warn!(target: "db_circuit_breaker", service = ?link.breaker.name(), host = chosen, writable = is_wanted, "moved to another host");
             link.retire_all();
         }
@@ -108,9 +114,14 @@ impl<DB: Engine> Hosts<DB> {
 
     async fn reach(link: &Link, options: &Options<DB>, purpose: Purpose) -> Reached<DB> {
         let mut connection = Self::open(link, options, purpose).await?;
-        let ask = is_read_only(&mut connection, Some(DB::DIALECT));
+        let is_wanted = Self::is_wanted(link, &mut connection).await?;
+        Ok((connection, is_wanted))
+    }
+
+    async fn is_wanted(link: &Link, connection: &mut DB::Connection) -> Result<bool, Cause> {
+        let ask = is_read_only(connection, Some(DB::DIALECT));
         let read_only = within(link.patience(), "connecting", ask).await.map_err(|fault| fault.cause)?;
-        Ok((connection, !read_only || link.is_replica.load(Relaxed)))
+        Ok(!read_only || link.is_replica.load(Relaxed))
     }
 
     async fn open(link: &Link, options: &Options<DB>, purpose: Purpose) -> Result<DB::Connection, Cause> {
