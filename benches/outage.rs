@@ -146,8 +146,11 @@ fn draw(outages: &[(&str, Vec<Vec<Sample>>)]) -> anyhow::Result<()> {
     for (panel, area) in panels.split_evenly((2, 2)).iter().enumerate() {
         let ((name, runs), is_latency) = (&outages[panel % 2], panel < 2);
         // Latency is drawn as its logarithm, from 0.1 ms to 100 s.
-        let (range, title) =
-            if is_latency { (-4.1..2.0, "slowest call") } else { (-3.0..105.0, "calls that fail or hang") };
+        let (range, title) = if is_latency {
+            (-4.1..2.0, "slowest call")
+        } else {
+            (-3.0..105.0, "calls that fail or never end")
+        };
         let mut builder = ChartBuilder::on(area);
         builder
             .caption(format!("{name}: {title}"), ("sans-serif", 17))

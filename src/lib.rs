@@ -1,4 +1,4 @@
-//! x
+#![doc = include_str!("../README.md")]
 #![forbid(unsafe_code)]
 
 mod breaker;
@@ -55,3 +55,20 @@ pub use crate::{
     manager::{CircuitBreakerManager, HealthReport, ServiceStatus, Statistics},
     retry::Call,
 };
+
+/// Compiles the examples in the manual.
+#[cfg(all(doctest, feature = "cli", feature = "axum"))]
+mod manual {
+    #[doc = include_str!("../docs/moving-from-sqlx.md")]
+    mod moving_from_sqlx {}
+    #[doc = include_str!("../docs/retries.md")]
+    mod retries {}
+    #[doc = include_str!("../docs/fallbacks.md")]
+    mod fallbacks {}
+    #[doc = include_str!("../docs/web-services.md")]
+    mod web_services {}
+    #[doc = include_str!("../docs/settings.md")]
+    mod settings {}
+    #[doc = include_str!("../docs/shared-state.md")]
+    mod shared_state {}
+}
