@@ -17,7 +17,6 @@ enum Role {
     Call,
     Trial,
     /// A call that failed while others succeeded: it counts towards the rate, not the streak.
-    #[cfg_attr(not(feature = "deadpool"), expect(dead_code))]
     Exception,
     /// Let through by an override: counted in the totals, but it does not move the circuit.
     Bystander,

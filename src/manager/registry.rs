@@ -22,7 +22,6 @@ pub enum Origin {
     /// A call named it. It may be evicted.
     Call,
     /// The same, but its name is a host's, which public reports leave out.
-    #[cfg_attr(not(feature = "reqwest"), expect(dead_code))]
     Host,
     Configured,
     Registered,

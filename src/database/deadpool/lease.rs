@@ -55,6 +55,7 @@ impl<M: Manager> Lease<M> {
     }
 
     /// Moves the lease out of a connection that is being dropped.
+    #[cfg(feature = "deadpool-postgres")]
     pub fn take(&mut self) -> Self {
         Self { object: self.object.take(), trace: self.trace.clone() }
     }
