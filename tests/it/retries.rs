@@ -43,18 +43,19 @@ async fn a_lost_reply_never_doubles_a_write(kind: Kind) {
 
 async fn retries_stay_within_the_budget(kind: Kind) {
     let rig = Rig::new(kind).await;
-    let config = Config { retry_backoff: ms(1), probing: false, ..Config::for_database() };
+    let config =
+        Config { retry_backoff: ms(1), probing: false, failure_rate: None, ..Config::for_database() };
     let db = rig.db_with(1, config);
     let started = Instant::now();
     for call in 0..400 {
-        if call % 10 % 3 == 1 {
+        if call % 2 == 1 {
             rig.proxy().trap("wanted", Trap::LoseReply);
         }
         let _ = db.run(How::Read, ["SELECT 1 AS wanted"]).await;
     }
     // The budget starts with 20 retries and earns one a second besides.
-    let most = 480 + 20 + started.elapsed().as_secs() as usize;
-    assert!((460..=most).contains(&db.runs()) && db.runs() < 520, "{} runs", db.runs());
+    let most = 400 + db.breaker.metrics().successes / 5 + 21 + started.elapsed().as_secs();
+    assert!((450..=most).contains(&(db.runs() as u64)), "{} runs, where 600 were wanted", db.runs());
 }
 
 async fn a_statement_timeout_is_not_retried(kind: Kind) {

@@ -131,6 +131,9 @@ async fn format_version_1_opens_in_every_store() {
             &["HSET", &format!("circuit-breaker:{{shop}}:{kind}:values"), &key, &value.to_string()],
         );
         redis_cli(&redis, &["ZADD", &format!("circuit-breaker:{{shop}}:{kind}:expiries"), &expires, &key]);
+        for part in ["values", "expiries"] {
+            redis_cli(&redis, &["EXPIRE", &format!("circuit-breaker:{{shop}}:{kind}:{part}"), "600"]);
+        }
     }
     for url in [postgres.url(), sqlite.url(), format!("redis://{}", redis.address())] {
         let fleet = Fleet::open(&url, "shop").unwrap();

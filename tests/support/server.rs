@@ -136,6 +136,7 @@ impl Server {
             format!("{daemon} {files} --socket={dir}/socket --port={} {settings} {own}", server.port);
         let server = server.launched(&command);
         server.mysql_admin(&format!("CREATE USER {USER}@'%' IDENTIFIED BY '{PASSWORD}'"));
+        server.prime_mysql_login();
         server
     }
 
@@ -183,6 +184,7 @@ impl Server {
             );
             std::thread::sleep(Duration::from_millis(20));
         }
+        self.prime_mysql_login();
     }
 
     pub fn restart_with(&mut self, arguments: &str) {
@@ -253,6 +255,15 @@ impl Server {
             "-NBe",
             sql,
         ]))
+    }
+
+    /// MySQL takes a login without TLS only once it has seen that password over a safe channel.
+    fn prime_mysql_login(&self) {
+        if self.command[0].ends_with("mysqld") {
+            let login =
+                ["--no-defaults", "-S", "./socket", "-u", USER, &format!("-p{PASSWORD}"), "-e", "DO 1"];
+            output(self.command(mysql_program(&["mysql"])).args(login));
+        }
     }
 
     fn is_listening(&self) -> bool {
