@@ -176,10 +176,10 @@ impl CircuitBreakerManager {
     /// Runs every service's health check, up to 256 at once and each within its time limit.
     /// Services without one are left out. Dropping the future stops the checks.
     pub async fn perform_health_checks(&self) -> BTreeMap<String, Result<(), Cause>> {
-        let mut waiting = self.entries().into_iter().filter(|(breaker, _)| breaker.0.probes.has_check());
+        let mut waiting = self.breakers().into_iter().filter(|breaker| breaker.0.probes.has_check());
         let (mut running, mut results) = (JoinSet::new(), BTreeMap::new());
         loop {
-            for (breaker, _) in waiting.by_ref().take(CHECKS_AT_ONCE - running.len()) {
+            for breaker in waiting.by_ref().take(CHECKS_AT_ONCE - running.len()) {
                 running
                     .spawn(async move { Some((breaker.name().to_owned(), breaker.check_health().await?)) });
             }

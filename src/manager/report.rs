@@ -79,7 +79,7 @@ impl CircuitBreakerManager {
 
     /// Every service's status, in order of name.
     pub fn statuses(&self) -> Vec<ServiceStatus> {
-        let mut all: Vec<_> = self.entries().iter().map(|(breaker, _)| status_of(breaker)).collect();
+        let mut all: Vec<_> = self.breakers().iter().map(status_of).collect();
         all.sort_unstable_by(|a, b| a.name.cmp(&b.name));
         all
     }
@@ -87,7 +87,7 @@ impl CircuitBreakerManager {
     /// Totals over all services.
     pub fn statistics(&self) -> Statistics {
         let mut totals = Statistics::default();
-        for (breaker, _) in self.entries() {
+        for breaker in self.breakers() {
             totals.add(breaker.state(), breaker.metrics());
         }
         totals
@@ -126,9 +126,9 @@ impl CircuitBreakerManager {
 
     /// As [`HealthReport::ready`]. It probes only the services that gate readiness.
     pub fn is_ready(&self) -> bool {
-        let mut gating = self.entries();
-        gating.retain(|(breaker, _)| breaker.settings().gates_readiness);
-        gating.iter().for_each(|(breaker, _)| breaker.refresh_if_stale());
-        gating.iter().all(|(breaker, _)| breaker.health().status != HealthStatus::Fail)
+        let mut gating = self.breakers();
+        gating.retain(|breaker| breaker.settings().gates_readiness);
+        gating.iter().for_each(CircuitBreaker::refresh_if_stale);
+        gating.iter().all(|breaker| breaker.health().status != HealthStatus::Fail)
     }
 }

@@ -112,9 +112,7 @@ impl Orders {
             Action::Reset { .. } if age > self.joined.elapsed() => return,
             Action::Reset { services } => {
                 lock(&manager.0.shared.standing).0.retain(|service, _| !covers(services, service));
-                for (breaker, _) in
-                    manager.entries().iter().filter(|(breaker, _)| covers(services, breaker.name()))
-                {
+                for breaker in manager.breakers().iter().filter(|breaker| covers(services, breaker.name())) {
                     let has_moved_since = breaker
                         .latest_transition()
                         .is_some_and(|(_, at)| breaker.now().saturating_sub(at) < millis(age));
