@@ -48,7 +48,7 @@ pub async fn checkout<P: Source>(
     }
     let _place = Waiting::join(&link.breaker).map_err(NoConnection::Refused)?;
     let mut watch = Watch::new(link, deadline);
-    let mut restarts = Restarts { not_before: 0, had_idle: P::MAY_HANG && pool.status().idle > 0 };
+    let mut restarts = Restarts { had_idle: P::MAY_HANG && pool.status().idle > 0, ..Restarts::default() };
     let result = poll_fn(|cx| {
         loop {
             if let Poll::Ready(result) = attempt.as_mut().poll(cx) {
@@ -79,9 +79,13 @@ pub async fn checkout<P: Source>(
 }
 
 /// Decides when a pool's own checkout is stuck, so that dropping it and starting over is quicker.
+#[derive(Default)]
 struct Restarts {
-    not_before: Millis,
+    not_before: Option<Millis>,
     had_idle: bool,
+    /// The running checkout began with an idle connection there. Of the first one that cannot be
+    /// known: it may have set out to connect just before one came free.
+    took_idle: bool,
 }
 
 impl Restarts {
@@ -92,19 +96,24 @@ impl Restarts {
         let has_queue = in_use + link.breaker.waiting() as usize > status.max_size;
         // It set out to connect and is still at it, while a connection has come free.
         if !has_queue && status.idle > 0 && !std::mem::replace(&mut self.had_idle, true) {
+            self.took_idle = true;
             return true;
         }
         // With most of the pool doing no work, it hangs on a dead flow.
-        let has_room = !has_queue || 2 * in_use < status.max_size;
-        let is_due = has_room && waited >= self.not_before.max(2 * millis(link.patience()));
-        if is_due {
-            // The limit grows, so that a slow connect gets through in the end.
-            *self = Self { not_before: 3 * waited, had_idle: false };
-            if watch.quiet() >= waited {
-                pool.close_idle();
-            }
+        let (has_room, patience) = (!has_queue || 2 * in_use < status.max_size, millis(link.patience()));
+        if !has_room || waited < self.not_before.unwrap_or(2 * patience) {
+            return false;
         }
-        is_due
+        // The other idle ones are likely mute too. Closing them helps only if new ones can be made.
+        let closes = self.took_idle && watch.quiet() >= waited && link.breaker.probe_failure().is_none();
+        if closes {
+            pool.close_idle();
+        }
+        let took_idle = !closes && status.idle > 0;
+        // For a connect the limit grows, so that a slow one gets through in the end.
+        let not_before = if took_idle { waited + patience } else { 3 * waited };
+        *self = Self { not_before: Some(not_before), had_idle: took_idle, took_idle };
+        true
     }
 }
 

@@ -17,6 +17,7 @@ on_each!(networked:
     a_job_can_wait_for_recovery
 );
 on_each!(postgres: a_connection_limit_is_named_and_pooled_connections_keep_serving);
+on_each!([postgres_sqlx, mysql_sqlx]: one_stuck_checkout_does_not_cost_the_pool_its_working_connections);
 on_each!([postgres, mysql]: a_short_silence_spares_statements_and_does_not_hold_up_recovery);
 
 async fn a_refusing_database_opens_the_circuit_and_its_return_closes_it(kind: Kind) {
@@ -147,6 +148,22 @@ async fn pooled_connections_keep_serving_when_new_ones_are_refused(kind: Kind) {
     replies.extend(join_all((0..4).map(|_| db.execute(rig.sleep(0.25)))).await);
     assert!(replies.iter().all(Result::is_ok), "{:?}", replies.iter().find(|reply| reply.is_err()));
     assert_eq!(db.opened(), 0);
+}
+
+async fn one_stuck_checkout_does_not_cost_the_pool_its_working_connections(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    // PostgreSQL's Sync and MySQL's COM_PING.
+    let ping = if kind.0 == Engine::Postgres { "S\0\0\0\x04" } else { "\x01\0\0\0\x0e" };
+    for probing in [true, false] {
+        rig.proxy().heal();
+        let db = rig.db_with(3, Config { probing, ..Config::for_database() });
+        db.fill().await;
+        rig.proxy().refuse();
+        rig.proxy().trap(ping, Trap::Freeze);
+        db.within(15_000).execute("SELECT 1").await.unwrap();
+        eventually("only the mute one is gone", async || db.status().idle == 2).await;
+        assert_eq!(db.opened(), 0);
+    }
 }
 
 async fn the_prober_keeps_out_of_the_pool(kind: Kind) {
