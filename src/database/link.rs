@@ -12,6 +12,7 @@ use super::{
     patience::Patience,
     probe::DatabaseProbe,
     source::{Dialer, Source},
+    unseen::Baselines,
     write_gate::WriteGate,
 };
 use crate::{
@@ -34,6 +35,7 @@ pub struct Link {
     pub breaker: CircuitBreaker,
     pub patience: Arc<Patience>,
     pub writes: WriteGate,
+    pub baselines: Baselines,
     /// Connections that calls hold, or that are being checked after one.
     pub in_use: AtomicUsize,
     pub is_replica: AtomicBool,
@@ -56,6 +58,7 @@ impl Link {
             breaker,
             patience: Arc::default(),
             writes: WriteGate::default(),
+            baselines: Baselines::default(),
             in_use: 0.into(),
             is_replica: false.into(),
             classifier: Mutex::default(),

@@ -24,6 +24,7 @@ mod sqlx;
 mod statement;
 mod trace;
 mod transaction;
+mod unseen;
 mod watch;
 mod write_gate;
 

@@ -1,6 +1,9 @@
 //! One database call from admission to result, with its retries.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use tokio::time::Instant;
 
@@ -13,6 +16,7 @@ use super::{
     source::{Session, Source, SqlSession},
     trace::{Seen, Trace, Verdict},
     transaction::{self, NotCommitted, TransactionOptions},
+    unseen,
     watch::Watch,
 };
 use crate::{
@@ -217,8 +221,14 @@ impl<P: Source<Connection: SqlSession>> Run<'_, P> {
         let (mut permit, mut connection) = self.lease(|| &link.breaker).await?;
         let (trace, started) = (connection.trace().clone(), Instant::now());
         let (mut receipt, mut value) = (None, None);
+        let takes_baseline = dialect.commits_implicitly
+            && !options.read_only
+            && link.baselines.is_due(self.pool.status().max_size);
         let body = async {
             let driver = |error| Error::Call(E::from(error));
+            if takes_baseline {
+                unseen::take_baseline(&mut connection).await.map_err(driver)?;
+            }
             let (first, last) = options.receipt_queries(dialect);
             let statement = (dialect.begin)(options.isolation, options.read_only);
             receipt = transaction::begin(&mut connection, &statement, options.read_only, first)
@@ -245,7 +255,12 @@ impl<P: Source<Connection: SqlSession>> Run<'_, P> {
         let ended = Watch::new(link, self.attempts.deadline).supervise(&trace, self.limit, body).await;
         self.conclude(&trace, &mut permit, started);
 
-        let may_have_committed = trace.saw(Seen::COMMITTING | Seen::ESCAPED) && !options.read_only;
+        if trace.saw(Seen::RAW) && trace.implicit_commits.load(Relaxed) > 0 {
+            link.baselines.note_needed();
+        }
+
+        let has_escaped = trace.may_have_escaped(dialect);
+        let may_have_committed = (has_escaped || trace.saw(Seen::COMMITTING)) && !options.read_only;
         let cut_off = |cause| match may_have_committed {
             true => BreakerError::OutcomeUnknown(cause),
             false => BreakerError::Unavailable(cause),
@@ -264,9 +279,12 @@ impl<P: Source<Connection: SqlSession>> Run<'_, P> {
         if !may_have_committed {
             return Err(failed);
         }
-        failed.setback = None;
-        let (only_reply_is_missing, cause) =
-            (trace.saw(Seen::DEAD) && !trace.saw(Seen::ESCAPED), trace.doom());
+        // A conflict's own error would tell the caller that all was undone.
+        if failed.setback.take() == Some(Setback::Conflict) {
+            let text = "the transaction met a conflict after a statement that may have committed part of it";
+            return Err(cut_off(Cause::new(CauseKind::Failed, text)).into());
+        }
+        let (only_reply_is_missing, cause) = (trace.saw(Seen::DEAD) && !has_escaped, trace.doom());
         drop((permit, connection, trace));
         if let Some((receipt, value)) = receipt.zip(value).filter(|_| only_reply_is_missing) {
             match transaction::settle(link, self.pool, &receipt, self.attempts.remaining()).await {

@@ -117,6 +117,11 @@ pub trait SqlSession: Session {
     /// Like [`Line::ask`], but traced, and with the driver's error.
     async fn control(&mut self, sql: &str) -> Result<Option<String>, Self::DriverError>;
 
+    /// How many statements that commit by themselves, such as DDL, the session has ever started.
+    async fn count_implicit_commits(&mut self) -> Result<u64, Self::DriverError> {
+        Ok(0)
+    }
+
     /// Runs `begin`, then `query` if there is one, in one round trip where the driver allows.
     async fn open(
         &mut self,

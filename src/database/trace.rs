@@ -2,7 +2,7 @@ use std::{
     error::Error as StdError,
     sync::{
         Arc, Mutex,
-        atomic::{AtomicU32, Ordering::Relaxed},
+        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -10,7 +10,7 @@ use std::{
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{
-    engine::{Fault, FaultKind},
+    engine::{Dialect, Fault, FaultKind},
     link::Link,
     statement::Effects,
 };
@@ -59,11 +59,13 @@ bitflags::bitflags! {
         /// A statement was left half-way, so that another would get its result.
         const HALTED = 1 << 19;
         /// It ran something that may as well have rolled back, such as a procedure.
-        const OPAQUE = 1 << 22;
+        const OPAQUE = 1 << 20;
+        /// The server has shown that what ran unseen committed nothing.
+        const AUDITED = 1 << 21;
         /// The closure ran to its end.
-        const RETURNED = 1 << 21;
+        const RETURNED = 1 << 22;
         /// `Findings` holds something.
-        const FINDINGS = 1 << 20;
+        const FINDINGS = 1 << 23;
     }
 }
 
@@ -93,6 +95,8 @@ pub struct Trace {
     pub link: Arc<Link>,
     pub epoch: u64,
     pub slot: Option<Arc<Slot>>,
+    /// The session's count of them ahead of the transaction, as far as it is known.
+    pub implicit_commits: AtomicU64,
     seen: AtomicU32,
     /// A statement that is dropped half-way stays counted.
     unfinished: AtomicU32,
@@ -107,6 +111,7 @@ impl Trace {
             link: link.clone(),
             epoch,
             slot,
+            implicit_commits: 0.into(),
             seen: 0.into(),
             unfinished: 0.into(),
             findings: Mutex::default(),
@@ -145,6 +150,14 @@ impl Trace {
     #[inline]
     pub fn is_retired(&self) -> bool {
         self.epoch < self.link.epoch()
+    }
+
+    /// Whether something in the transaction, other than its own COMMIT, may have committed.
+    pub fn may_have_escaped(&self, dialect: &Dialect) -> bool {
+        self.saw(Seen::ESCAPED)
+            || (dialect.commits_implicitly
+                && self.saw(Seen::RAW)
+                && !self.saw(Seen::AUDITED | Seen::READ_ONLY))
     }
 
     /// Says why a statement must not be sent, if it must not.

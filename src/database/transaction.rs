@@ -10,6 +10,7 @@ use super::{
     probe::{hang_up, within},
     source::{Dialer, SqlSession},
     trace::Seen,
+    unseen,
 };
 use crate::{cause::Cause, error::BreakerError};
 
@@ -123,6 +124,8 @@ pub async fn commit<S: SqlSession>(session: &mut S) -> Result<(), NotCommitted<S
         _ => return Err(NotCommitted::Other(BreakerError::OutcomeUnknown(fault.cause))),
     };
     trace.unmark(Seen::COMMITTING);
+    // The commit's own check came first, and passed.
+    trace.mark(if verdict.is_none() { Seen::AUDITED } else { Seen::empty() });
     match verdict {
         Some(cause) => Err(give_up(session, cause).await),
         None => Err(NotCommitted::Declined(error)),
@@ -132,7 +135,7 @@ pub async fn commit<S: SqlSession>(session: &mut S) -> Result<(), NotCommitted<S
 async fn give_up<S: SqlSession>(session: &mut S, cause: Cause) -> NotCommitted<S::DriverError> {
     // If this fails, the connection is closed or checked, which rolls back too.
     let _ = rollback(session).await;
-    let escaped = session.trace().saw(Seen::ESCAPED);
+    let escaped = session.trace().may_have_escaped(S::DIALECT);
     NotCommitted::Other(if escaped {
         BreakerError::OutcomeUnknown(cause)
     } else {
@@ -141,10 +144,15 @@ async fn give_up<S: SqlSession>(session: &mut S, cause: Cause) -> NotCommitted<S
 }
 
 pub async fn rollback<S: SqlSession>(session: &mut S) -> Result<(), S::DriverError> {
-    // Such a connection cannot be asked. The transaction ends when it is checked or closed.
-    if !session.trace().saw(Seen::HALTED | Seen::DEAD) {
+    let trace = session.trace().clone();
+    // Otherwise the transaction ends when the connection is checked or closed.
+    let can_be_asked = || !trace.saw(Seen::HALTED | Seen::DEAD);
+    if can_be_asked() && trace.saw(Seen::RAW) && trace.saw(Seen::CONFLICT) {
+        unseen::audit(session).await;
+    }
+    if can_be_asked() {
         session.control(S::DIALECT.rollback).await?;
-        session.trace().unmark(Seen::TRANSACTION);
+        trace.unmark(Seen::TRANSACTION);
     }
     Ok(())
 }

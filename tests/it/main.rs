@@ -149,3 +149,4 @@ mod stores;
 mod telemetry;
 mod tls;
 mod transactions;
+mod unseen;

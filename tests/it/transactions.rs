@@ -97,11 +97,18 @@ async fn serialization_failures_rerun(kind: Kind) {
 async fn a_connection_lost_before_the_commit_reruns_it(kind: Kind) {
     let rig = with_accounts(kind).await;
     let db = rig.db();
-    for second in [Step::from(add(1, 1)), Step::Raw(add(1, 1)), Step::Try(Box::new(add(1, 1).into()))] {
+    let mut seconds = vec![Step::from(add(1, 1)), Step::Try(Box::new(add(1, 1).into()))];
+    // On MySQL, an unseen statement may have been DDL.
+    seconds.extend((kind.0 != Engine::MySql).then(|| Step::Raw(add(1, 1))));
+    let expected = 2 * seconds.len();
+    for second in seconds {
         rig.proxy().trap("id = 1", Trap::LoseReply);
         db.run(How::Transaction, [add(0, -1).into(), second]).await.unwrap();
     }
-    assert_eq!((db.runs(), rig.admin.number("SELECT sum(abs(n)) FROM account").await), (6, 6));
+    assert_eq!(
+        (db.runs(), rig.admin.number("SELECT sum(abs(n)) FROM account").await),
+        (expected, expected as i64)
+    );
 }
 
 async fn a_swallowed_error_is_not_a_commit(kind: Kind) {

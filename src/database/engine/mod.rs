@@ -83,6 +83,9 @@ pub struct Dialect {
     pub commit: &'static str,
     /// Undoes a transaction that is open.
     pub rollback: &'static str,
+    /// Undoes what the transaction did, but fails if it has been ended meanwhile. `None` where a
+    /// conflict ends it too.
+    pub checked_rollback: Option<&'static str>,
     /// Undoes a transaction that may be open, with no warning in the server's log if it is not.
     pub reset: &'static str,
     /// Selects 1 if the server takes no writes.

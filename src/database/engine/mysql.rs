@@ -21,6 +21,7 @@ pub static DIALECT: Dialect = Dialect {
     checked_commit: "RELEASE SAVEPOINT circuit_breaker; COMMIT; SET autocommit = 1",
     commit: "COMMIT; SET autocommit = 1",
     rollback: RESET,
+    checked_rollback: None,
     reset: RESET,
     // MariaDB 12 turned `read_only` from a number into a word.
     is_read_only: Some(
@@ -29,6 +30,19 @@ pub static DIALECT: Dialect = Dialect {
     receipts: None,
     position: None,
 };
+
+/// Selects the session's count of each kind of statement, by name.
+pub const STATEMENT_COUNTS: &str = "SHOW SESSION STATUS WHERE Variable_name LIKE 'Com%' AND Value <> '0'";
+
+/// Whether the statements with this counter commit implicitly, by the MySQL and MariaDB manuals.
+/// Those that this crate sends itself, such as `START TRANSACTION`, cannot be told apart.
+pub fn commits_implicitly(counter: &str) -> bool {
+    const VERBS: &str = "alter analyze assign backup check create drop flush grant import install lock \
+        optimize preload rename repair reset revoke truncate uninstall";
+    let verb = counter.split('_').nth(1).unwrap_or_default();
+    (VERBS.split(' ').any(|known| known == verb) && !counter.contains("temporary"))
+        || counter == "Com_set_password"
+}
 
 /// Connection ids start over after a restart and are shared behind a pooler, so a session is known
 /// by a lock that only it holds. Returns the query that takes the lock and the one that finds it.

@@ -36,6 +36,7 @@ pub static DIALECT: Dialect = Dialect {
     checked_commit: "SAVEPOINT circuit_breaker; COMMIT",
     commit: "COMMIT",
     rollback: "ROLLBACK; SELECT 'clean'",
+    checked_rollback: Some("ROLLBACK AND CHAIN"),
     reset: "BEGIN; ROLLBACK; SELECT 'clean'",
     is_read_only: Some(
         "SELECT (pg_is_in_recovery() OR current_setting('default_transaction_read_only')::bool)::int",

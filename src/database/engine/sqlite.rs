@@ -14,6 +14,7 @@ pub static DIALECT: Dialect = Dialect {
     checked_commit: "COMMIT",
     commit: "COMMIT",
     rollback: RESET,
+    checked_rollback: Some("ROLLBACK"),
     reset: RESET,
     is_read_only: None,
     receipts: None,

@@ -92,6 +92,13 @@ impl<DB: Engine> Conn<DB> {
         }
     }
 
+    /// Some errors make SQLite roll back by itself. If one goes unseen, the next write would commit.
+    fn bar_commits(&self, is_barred: bool) {
+        if let Some(Lease::BuiltIn(pooled)) = &self.lease {
+            pooled.bar_commits(is_barred);
+        }
+    }
+
     /// Watches the stream that `start` makes on the driver's connection. `effects` is `None` for
     /// this crate's own statements, which are never refused.
     pub(super) fn watch<'e, T>(
@@ -131,6 +138,7 @@ impl<DB: Engine> DerefMut for Conn<DB> {
     fn deref_mut(&mut self) -> &mut DB::Connection {
         self.correct_depth();
         self.trace.mark(Seen::RAW);
+        self.bar_commits(self.trace.saw(Seen::TRANSACTION));
         if let Some(held) = &mut self.held {
             held.report(&self.trace);
         }
@@ -174,7 +182,12 @@ impl<DB: Engine> SqlSession for Conn<DB> {
     const DIALECT: &'static Dialect = DB::DIALECT;
 
     async fn control(&mut self, sql: &str) -> sqlx::Result<Option<String>> {
+        self.bar_commits(false);
         self.watch_one(None, |raw| DB::ask(raw, sql)).await
+    }
+
+    async fn count_implicit_commits(&mut self) -> sqlx::Result<u64> {
+        self.watch_one(None, DB::count_implicit_commits).await
     }
 
     async fn open(&mut self, begin: String, query: Option<&str>) -> sqlx::Result<Option<String>> {

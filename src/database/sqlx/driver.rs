@@ -110,6 +110,15 @@ pub trait Driver: Statements {
 
     async fn stopper(connection: &mut Self::Connection) -> sqlx::Result<Stopper>;
 
+    /// Returns a flag that, while it is raised, turns any commit on the connection into a rollback.
+    async fn commit_bar(_connection: &mut Self::Connection) -> Option<Arc<AtomicBool>> {
+        None
+    }
+
+    async fn count_implicit_commits(_connection: &mut Self::Connection) -> sqlx::Result<u64> {
+        Ok(0)
+    }
+
     /// Whether closing the connection may destroy the database.
     async fn is_in_memory(_connection: &mut Self::Connection) -> bool {
         false
@@ -257,6 +266,16 @@ mod mysql {
             let is_held = Self::ask(connection, &take_lock).await?.as_deref() == Some("1");
             Ok(if is_held { Stopper::SqlFor(find_holder) } else { Stopper::None })
         }
+
+        async fn count_implicit_commits(connection: &mut MySqlConnection) -> sqlx::Result<u64> {
+            let mut total = 0;
+            for row in connection.fetch_all(my::STATEMENT_COUNTS).await? {
+                if my::commits_implicitly(row.try_get_unchecked(0)?) {
+                    total += row.try_get_unchecked::<u64, _>(1)?;
+                }
+            }
+            Ok(total)
+        }
     }
 }
 
@@ -287,6 +306,13 @@ mod sqlite {
             let flag = stop.clone();
             connection.lock_handle().await?.set_progress_handler(STEPS_PER_LOOK, move || !flag.load(Relaxed));
             Ok(Stopper::Flag(stop))
+        }
+
+        async fn commit_bar(connection: &mut SqliteConnection) -> Option<Arc<AtomicBool>> {
+            let bar = Arc::new(AtomicBool::new(false));
+            let flag = bar.clone();
+            connection.lock_handle().await.ok()?.set_commit_hook(move || !flag.load(Relaxed));
+            Some(bar)
         }
 
         async fn is_in_memory(connection: &mut SqliteConnection) -> bool {

@@ -51,8 +51,9 @@ impl<'e, DB: Engine, T> Watched<'e, DB, T> {
     }
 
     fn cut_off(&self, cause: Cause) -> sqlx::Error {
-        let is_undone =
-            self.trace.saw(Seen::TRANSACTION) && !self.trace.saw(Seen::COMMITTING | Seen::ESCAPED);
+        let is_undone = self.trace.saw(Seen::TRANSACTION)
+            && !self.trace.saw(Seen::COMMITTING)
+            && !self.trace.may_have_escaped(DB::DIALECT);
         if is_undone { BreakerError::Unavailable(cause) } else { BreakerError::OutcomeUnknown(cause) }.into()
     }
 

@@ -196,6 +196,8 @@ impl<DB: Engine> Connections<DB> {
                 Err(_) => {}
             }
         }
+        // Ahead of the hook, which may want SQLite's one commit hook for itself.
+        let commit_bar = DB::commit_bar(&mut raw).await;
         if let Some(hook) = &self.settings.after_connect {
             let result = timeout(HOOK_LIMIT, hook(&mut raw))
                 .await
@@ -217,6 +219,7 @@ impl<DB: Engine> Connections<DB> {
             home: Arc::downgrade(self),
             slot: SlotGuard(Arc::new(Mutex::new(reservation.slot.take()))),
             stopper,
+            commit_bar,
             epoch,
             expires: lifetime.map_or(Millis::MAX, |lifetime| now + lifetime),
             last_used: now,

@@ -1,4 +1,7 @@
-use std::sync::{Arc, Weak, atomic::Ordering::Relaxed};
+use std::sync::{
+    Arc, Weak,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use tokio::time::timeout;
 
@@ -26,6 +29,7 @@ pub struct Pooled<DB: Engine> {
     pub home: Weak<Connections<DB>>,
     pub slot: SlotGuard,
     pub stopper: Stopper,
+    pub commit_bar: Option<Arc<AtomicBool>>,
     pub epoch: u64,
     pub expires: Millis,
     pub last_used: Millis,
@@ -46,6 +50,12 @@ impl<DB: Engine> Pooled<DB> {
         self.is_irreplaceable || (self.epoch == link.epoch() && now < self.expires)
     }
 
+    pub fn bar_commits(&self, is_barred: bool) {
+        if let Some(bar) = &self.commit_bar {
+            bar.store(is_barred, Relaxed);
+        }
+    }
+
     pub fn release(self: Box<Self>, trace: &Arc<Trace>) {
         if trace.is_clean() {
             self.go_home(&trace.link);
@@ -55,6 +65,7 @@ impl<DB: Engine> Pooled<DB> {
     }
 
     pub fn go_home(mut self: Box<Self>, link: &Link) {
+        self.bar_commits(false);
         self.last_used = coarse_now();
         let has_slot = lock(&self.slot.0).is_some();
         match self.home.upgrade() {
