@@ -20,6 +20,9 @@ enum Role {
     Exception,
     /// Let through by an override: counted in the totals, but it does not move the circuit.
     Bystander,
+    /// A trial that has lent its slot, and is a bystander unless it gets one back.
+    #[cfg(feature = "axum")]
+    Lender,
 }
 
 /// Leave to make one call, for code that does not fit a closure. Dropping it without a verdict
@@ -107,6 +110,28 @@ impl<B: AsRef<CircuitBreaker>> Permit<B> {
     }
 }
 
+#[cfg(feature = "axum")]
+impl<B: AsRef<CircuitBreaker>> Permit<B> {
+    #[inline]
+    pub(crate) fn is_trial(&self) -> bool {
+        self.role == Role::Trial
+    }
+
+    /// Frees a trial's slot while it waits for something other than the dependency.
+    pub(crate) fn lend_slot(&mut self) {
+        self.breaker().withdraw(self.generation, self.role);
+        self.role = Role::Lender;
+    }
+
+    /// Makes a lender a trial again, if a slot is free in the spell that admitted it.
+    #[inline]
+    pub(crate) fn reclaim_slot(&mut self) {
+        if self.role == Role::Lender && self.breaker().take_slot(self.generation) {
+            self.role = Role::Trial;
+        }
+    }
+}
+
 impl<B: AsRef<CircuitBreaker>> Drop for Permit<B> {
     #[inline(always)]
     fn drop(&mut self) {
@@ -152,6 +177,16 @@ impl CircuitBreaker {
         if role == Role::Trial {
             self.apply(|circuit, config, now| circuit.record(admitted_in, Outcome::Ignored, config, now));
         }
+    }
+
+    #[cfg(feature = "axum")]
+    fn take_slot(&self, admitted_in: Generation) -> bool {
+        let (config, now) = (self.settings(), self.now());
+        let take = |circuit: Circuit| match circuit.admit(&config, now) {
+            (step, Admission::Trial) if step.0.generation() == admitted_in => (step, true),
+            _ => ((circuit, None), false),
+        };
+        self.0.circuit.update(take).1
     }
 
     #[inline(never)]
@@ -262,7 +297,7 @@ impl CircuitBreaker {
         if slow && tally.is_some_and(|tally| tally.slow * DEGRADED_SLOW_SHARE >= tally.calls) {
             self.degrade(Degradation::Slow, config.window);
         }
-        if role == Role::Bystander {
+        if !matches!(role, Role::Call | Role::Trial | Role::Exception) {
             return;
         }
         let moves_circuit = role != Role::Exception && self.mode() != Mode::HoldClosed;

@@ -14,9 +14,8 @@ use crate::{
 /// Guards incoming requests, for axum or any tower service over `http` types.
 ///
 /// A 5xx response, a service error or a timeout is a failure. A client error is not, nor is a
-/// response that another of this crate's breakers produced, nor the timeout of a request that may
-/// have a body, which the client can hold up. While open, it answers 503 with
-/// `Retry-After`, and the inner service is neither polled nor called.
+/// response that another of this crate's breakers produced, nor a timeout that went on waiting for the
+/// client's body. While open, it answers 503 with `Retry-After`, and the inner service is neither polled nor called.
 #[derive(Clone, Debug)]
 pub struct CircuitBreakerLayer(Arc<Routing>);
 

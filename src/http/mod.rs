@@ -10,6 +10,8 @@ mod layer;
 mod problem;
 #[cfg(feature = "axum")]
 mod service;
+#[cfg(feature = "axum")]
+mod upload;
 
 #[cfg(feature = "reqwest")]
 pub use client::HttpClientCircuitBreaker;

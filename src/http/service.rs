@@ -11,7 +11,7 @@ use axum::{
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::{layer::Routing, problem::FromBreaker};
+use super::{layer::Routing, problem::FromBreaker, upload::Upload};
 use crate::{
     breaker::{CircuitBreaker, Permit, Timer},
     cause::{Cause, CauseKind},
@@ -28,7 +28,7 @@ pub struct CircuitBreakerService<S> {
     pub(super) routing: Arc<Routing>,
 }
 
-impl<S, B> Service<Request<B>> for CircuitBreakerService<S>
+impl<S, B: 'static> Service<Request<B>> for CircuitBreakerService<S>
 where
     S: Service<Request<B>, Response: IntoResponse> + Clone,
 {
@@ -40,9 +40,9 @@ where
         Poll::Ready(Ok(()))
     }
 
-    fn call(&mut self, request: Request<B>) -> Self::Future {
+    fn call(&mut self, mut request: Request<B>) -> Self::Future {
         let permit = Permit::request(self.routing.breaker_for(request.extensions()));
-        let may_upload = !request.method().is_safe();
+        let upload = Upload::watch(&mut request);
         let stage = match permit
             .is_ok()
             .then(|| self.inner.poll_ready(&mut Context::from_waker(Waker::noop())))
@@ -56,7 +56,7 @@ where
                 Stage::Waiting { call: Some(Box::new((std::mem::replace(&mut self.inner, clone), request))) }
             }
         };
-        ResponseFuture { permit, may_upload, stage, timer: Timer::default() }
+        ResponseFuture { permit, upload, stage, timer: Timer::default() }
     }
 }
 
@@ -73,7 +73,7 @@ pin_project! {
     /// The response of a [`CircuitBreakerService`]. Dropping it counts as ignored.
     pub struct ResponseFuture<S, B> where S: Service<Request<B>> {
         permit: Result<Permit<CircuitBreaker>, BreakerError>,
-        may_upload: bool,
+        upload: Upload,
         #[pin]
         stage: Stage<S, B>,
         #[pin]
@@ -112,11 +112,15 @@ impl<S: Service<Request<B>, Response: IntoResponse>, B> Future for ResponseFutur
             Err(refusal) => return Poll::Ready(Ok((&*refusal).into_response())),
         };
         let Poll::Ready(result) = this.stage.as_mut().poll(cx) else {
+            if permit.is_trial() && this.upload.poll_stalled(cx).is_ready() {
+                permit.lend_slot();
+            }
             let cause = ready!(this.timer.as_mut().poll_expired(cx, || permit.breaker().0.hot.deadline()));
             let has_started = matches!(*this.stage, Stage::Called { .. });
-            // The handler may be waiting for a body that the client never finishes.
-            if !(has_started && *this.may_upload) {
-                permit.fail(cause.clone(), this.timer.elapsed());
+            let took = this.timer.elapsed();
+            if !(has_started && this.upload.excuses_timeout(took)) {
+                permit.reclaim_slot();
+                permit.fail(cause.clone(), took);
             }
             let error = if has_started {
                 BreakerError::OutcomeUnknown(cause)
@@ -126,7 +130,8 @@ impl<S: Service<Request<B>, Response: IntoResponse>, B> Future for ResponseFutur
             return Poll::Ready(Ok(error.into_response()));
         };
         let result = result.map(IntoResponse::into_response);
-        let took = this.timer.elapsed();
+        let took = this.upload.service_time(this.timer.elapsed());
+        permit.reclaim_slot();
         match &result {
             Ok(response) if !response.status().is_server_error() => permit.succeed(took),
             Ok(response) if response.extensions().get::<FromBreaker>().is_some() => {}

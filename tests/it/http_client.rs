@@ -97,7 +97,9 @@ async fn only_what_is_safe_to_repeat_is_retried() {
     let url = format!("http://127.0.0.1:{}/200?key=hunter2", proxy.port);
     proxy.trap("POST", Trap::LoseReply);
     assert!(client.post("api", &url, "x").await.unwrap_err().is_outcome_unknown());
-    assert!(client.post("api", mock.at("away"), "x").await.unwrap_err().call_error().unwrap().is_connect());
+    let redirected = client.post("api", mock.at("away"), "x").await.unwrap_err();
+    assert!(redirected.call_error().unwrap().is_connect());
+    assert_eq!(axum::response::IntoResponse::into_response(redirected).status(), 502);
     assert_eq!(mock.take_hits(), 2);
 
     proxy.go_down();

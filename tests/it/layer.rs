@@ -8,9 +8,10 @@ use std::{
 
 use axum::{
     Router,
+    body::{Body, Bytes},
     extract::Path,
     http::{Request, StatusCode},
-    routing::get,
+    routing::{get, post},
 };
 use tower::{Layer, Service, ServiceBuilder, ServiceExt};
 
@@ -128,7 +129,7 @@ async fn a_service_that_is_never_ready_trips_it_and_is_then_left_alone() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_upload_that_never_ends_does_not_trip_it() {
+async fn a_body_that_cannot_be_watched_excuses_a_timeout() {
     let breaker = CircuitBreaker::new("api", Config::default()).unwrap();
     let service = CircuitBreakerLayer::new(&breaker)
         .layer(tower::service_fn(|_| std::future::pending::<Result<(), Infallible>>()));
@@ -139,6 +140,57 @@ async fn an_upload_that_never_ends_does_not_trip_it() {
         );
     }
     assert_eq!(breaker.state(), Closed);
+}
+
+/// Posts a body that takes `upload` ms to arrive, to a handler that then takes `work` ms.
+async fn post_slowly(breaker: CircuitBreaker, upload: u64, work: u64) -> StatusCode {
+    let router = Router::new().route("/", post(async move |_: Bytes| pause(work).await));
+    let body = futures_util::stream::once(async move {
+        pause(upload).await;
+        Ok::<_, Infallible>("late")
+    });
+    let request = Request::post("/").body(Body::from_stream(body)).unwrap();
+    router.layer(CircuitBreakerLayer::new(&breaker)).oneshot(request).await.unwrap().status()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_client_is_told_from_a_slow_handler() {
+    let breaker = CircuitBreaker::new("api", Config::for_database()).unwrap();
+    for (upload, work, status) in [(60_000, 0, 504), (29_000, 2_000, 504), (20_000, 0, 200)] {
+        for _ in 0..3 {
+            assert_eq!(post_slowly(breaker.clone(), upload, work).await, status);
+        }
+    }
+    assert_eq!((breaker.metrics().failures, breaker.health().status), (0, HealthStatus::Pass));
+    for _ in 0..3 {
+        assert_eq!(post_slowly(breaker.clone(), 10, 60_000).await, 504);
+    }
+    assert_eq!(breaker.state(), Open);
+}
+
+#[tokio::test]
+async fn stalled_uploads_do_not_keep_a_route_half_open() {
+    let breaker =
+        CircuitBreaker::new("api", Config { recovery_timeout: ms(1), ..Config::default() }).unwrap();
+    (0..5).for_each(|_| breaker.admit().unwrap().failure("down"));
+    eventually("it is half-open", async || breaker.state() == HalfOpen).await;
+    let stalled = [(); 3].map(|()| tokio::spawn(post_slowly(breaker.clone(), 60_000, 0)));
+    tokio::task::yield_now().await;
+    assert_eq!(post_slowly(breaker.clone(), 0, 0).await, 503);
+    // These lend their slots too, and count all the same.
+    eventually("it closes", async || {
+        post_slowly(breaker.clone(), 400, 0).await == 200 && breaker.state() == Closed
+    })
+    .await;
+    assert!(stalled.iter().all(|upload| !upload.is_finished()));
+}
+
+#[tokio::test]
+async fn a_size_limit_outside_the_layer_is_still_a_413() {
+    let layer = CircuitBreakerLayer::for_api(&CircuitBreakerManager::with_defaults());
+    let router = Router::new().route("/", post(async |_: Bytes| ())).layer(layer);
+    let body = http_body_util::Limited::new(http_body_util::Full::new(Bytes::from("too long")), 2);
+    assert_eq!(router.oneshot(Request::post("/").body(body).unwrap()).await.unwrap().status(), 413);
 }
 
 #[tokio::test]
