@@ -105,7 +105,7 @@ impl Restarts {
             return false;
         }
         // The other idle ones are likely mute too. Closing them helps only if new ones can be made.
-        let closes = self.took_idle && watch.quiet() >= waited && link.breaker.probe_failure().is_none();
+        let closes = self.took_idle && watch.quiet() >= waited && !link.dials.is_in_doubt();
         if closes {
             pool.close_idle();
         }
@@ -153,7 +153,7 @@ pub async fn passes_check(connection: &mut impl Session) -> bool {
         Err(fault) => {
             trace.mark(Seen::DEAD);
             // Whatever muted this one has muted the rest, and each would take as long to find.
-            if fault.cause.kind() == CauseKind::TimedOut {
+            if fault.cause.kind() == CauseKind::TimedOut && !trace.link.dials.is_in_doubt() {
                 trace.link.retire(trace.epoch);
             }
         }

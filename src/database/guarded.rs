@@ -75,8 +75,9 @@ impl<P: DatabasePool> Guarded<P> {
     /// connection lost before the commit, so it should have no effects outside the database.
     ///
     /// # Errors
-    /// As [`execute`](Self::execute). The outcome is unknown only if the reply to COMMIT was lost
-    /// and the server could not be asked afterwards.
+    /// As [`execute`](Self::execute). The outcome is unknown if the reply to COMMIT was lost and the
+    /// server could not be asked afterwards, or if it was cut short after a statement that may
+    /// have committed, as DDL does on MySQL.
     pub async fn transaction<T, E, K>(
         &self,
         work: impl AsyncFnOnce(&mut P::Connection) -> Result<T, E> + Clone,

@@ -9,6 +9,7 @@ use std::{
 
 use super::{
     deadpool::LastUsed,
+    dials::Dials,
     patience::Patience,
     probe::DatabaseProbe,
     source::{Dialer, Source},
@@ -34,6 +35,7 @@ pub type Classifier = dyn Fn(&(dyn StdError + 'static)) -> Option<Outcome> + Sen
 pub struct Link {
     pub breaker: CircuitBreaker,
     pub patience: Arc<Patience>,
+    pub dials: Dials,
     pub writes: WriteGate,
     pub baselines: Baselines,
     /// Connections that calls hold, or that are being checked after one.
@@ -57,6 +59,7 @@ impl Link {
         Arc::new(Self {
             breaker,
             patience: Arc::default(),
+            dials: Dials::default(),
             writes: WriteGate::default(),
             baselines: Baselines::default(),
             in_use: 0.into(),

@@ -10,6 +10,7 @@ mod breaker;
 mod call_error;
 mod checkout;
 mod deadpool;
+mod dials;
 mod engine;
 mod guarded;
 mod link;

@@ -1,9 +1,11 @@
 use std::{
+    pin::pin,
     sync::{Arc, Weak, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
 use async_trait::async_trait;
+use futures_util::{FutureExt, future::join};
 use tokio::time::{sleep, timeout};
 
 use super::{
@@ -30,28 +32,42 @@ impl HealthCheck for DatabaseProbe {
         let link = self.0.upgrade().ok_or_else(gone)?;
         let pool = link.dialer().ok_or_else(gone)?;
         link.probed_at.store(link.breaker.now(), Relaxed);
-        let Err(cause) = probe(&link, &*pool).await else { return Ok(()) };
-        let is_local = pool.dialect().is_some_and(|dialect| dialect.is_local);
-        match cause.kind() {
-            // A file that is locked is in use, not gone.
-            CauseKind::TimedOut | CauseKind::TooManyConnections if is_local => return Ok(()),
-            // The server is there, and the connections that it has granted keep serving.
-            CauseKind::TooManyConnections | CauseKind::LoginRejected if link.has_connections(&*pool) => {
-                return Ok(());
-            }
-            // The file may be one that the first call creates.
-            CauseKind::Unreachable if is_local && link.breaker.0.probes.answered_at() == 0 => {
-                link.breaker.0.probes.excused.bump()
-            }
-            CauseKind::TimedOut if link.breaker.is_rejecting() => link.retire_all(),
-            CauseKind::TimedOut => {}
-            _ if !is_local && pooled_connections_work(&link, &*pool).await => {
-                match link.breaker.is_rejecting() {
-                    true => return Ok(()),
-                    false => link.breaker.0.probes.excused.bump(),
+        let (breaker, is_local) = (&link.breaker, pool.dialect().is_some_and(|dialect| dialect.is_local));
+        let mut probe = pin!(probe(&link, &*pool));
+        // If it hangs, the pool is asked meanwhile, so that a real silence is found little later.
+        let (result, pool_works) = match timeout(link.patience() / 4, &mut probe).await {
+            Ok(result) => (result, None),
+            Err(_) if is_local || pool.status().idle == 0 => (probe.await, None),
+            Err(_) => join(probe, pooled_connections_work(&link, &*pool).map(Some)).await,
+        };
+        let Err(cause) = result else { return Ok(()) };
+        if is_local {
+            match cause.kind() {
+                // A file that is locked is in use, not gone.
+                CauseKind::TimedOut | CauseKind::TooManyConnections => return Ok(()),
+                // The file may be one that the first call creates.
+                CauseKind::Unreachable if breaker.0.probes.answered_at() == 0 => {
+                    breaker.0.probes.excused.bump()
                 }
+                _ => {}
             }
-            _ => {}
+            return Err(cause.into());
+        }
+        // The server is there, and the connections that it has granted keep serving.
+        let is_only_turned_away =
+            matches!(cause.kind(), CauseKind::TooManyConnections | CauseKind::LoginRejected)
+                && link.has_connections(&*pool);
+        let is_serving = is_only_turned_away
+            || match pool_works {
+                Some(works) => works,
+                None => cause.kind() != CauseKind::TimedOut && pooled_connections_work(&link, &*pool).await,
+            };
+        link.dials.note_failed(is_serving, breaker.now());
+        if is_only_turned_away || (is_serving && breaker.is_rejecting()) {
+            return Ok(());
+        }
+        if is_serving {
+            breaker.0.probes.excused.bump();
         }
         Err(cause.into())
     }
@@ -77,9 +93,16 @@ async fn pooled_connections_work(link: &Arc<Link>, pool: &dyn Dialer) -> bool {
 }
 
 async fn probe(link: &Link, pool: &dyn Dialer) -> Result<(), Cause> {
+    link.dials.note_started();
     let mut line = pool.dial(link).await?;
+    link.dials.note_connected();
     let ask = async {
         line.probe().await?;
+        // Connections from before a silence may stay mute, and can be replaced now.
+        let was_silent = link.breaker.probe_failure().is_some_and(|cause| cause.kind().is_silence());
+        if was_silent && link.breaker.is_rejecting() {
+            link.retire_all();
+        }
         if link.breaker.is_degraded(Degradation::ReadOnly)
             && !is_read_only(&mut *line, pool.dialect()).await?
         {

@@ -174,6 +174,9 @@ impl<'a, P: Source> Run<'a, P> {
             result
         };
         let ended = Watch::new(link, self.attempts.deadline).supervise(&trace, self.limit, body).await;
+        if ended.is_err() {
+            Box::pin(acquit_if_idle(&mut connection, self.limit)).await;
+        }
         self.conclude(&trace, &mut permit, started);
 
         let cut_off = |cause| match intent != Intent::Read && trace.saw(Seen::SENT | Seen::RAW) {
@@ -253,8 +256,10 @@ impl<P: Source<Connection: SqlSession>> Run<'_, P> {
             })
         };
         let ended = Watch::new(link, self.attempts.deadline).supervise(&trace, self.limit, body).await;
+        if ended.is_err() {
+            Box::pin(acquit_if_idle(&mut connection, self.limit)).await;
+        }
         self.conclude(&trace, &mut permit, started);
-
         if trace.saw(Seen::RAW) && trace.implicit_commits.load(Relaxed) > 0 {
             link.baselines.note_needed();
         }
@@ -328,6 +333,18 @@ async fn ping<S: Session>(connection: &mut S) {
         Err(fault) if fault.cause.kind() == CauseKind::TimedOut => connection.trace().mark(Seen::DIRTY),
         Err(fault) => connection.trace().note_fault(fault),
         Ok(()) => {}
+    }
+}
+
+/// A call that ran out of time on the driver's own connection may have been waiting for something
+/// else. If so, the connection answers at once.
+async fn acquit_if_idle<S: Session>(connection: &mut S, limit: Option<Duration>) {
+    let trace = connection.trace().clone();
+    if trace.saw(Seen::RAW) && !trace.saw(Seen::DEAD) && !trace.has_unfinished() {
+        let moment = trace.link.patience().min(limit.unwrap_or(Duration::MAX)) / 10;
+        if within(moment, "the ping", connection.ping()).await.is_ok() {
+            trace.judge(Verdict::Ignored);
+        }
     }
 }
 

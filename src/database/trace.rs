@@ -62,7 +62,7 @@ bitflags::bitflags! {
         const OPAQUE = 1 << 20;
         /// The server has shown that what ran unseen committed nothing.
         const AUDITED = 1 << 21;
-        /// The closure ran to its end.
+        /// The closure ran to its end, or there is none.
         const RETURNED = 1 << 22;
         /// `Findings` holds something.
         const FINDINGS = 1 << 23;
@@ -263,7 +263,7 @@ impl Trace {
         let (seen, verdict) = match fault.kind {
             FaultKind::Lost => {
                 // Connections lost to one event count once.
-                let is_first = link.retire(self.epoch);
+                let is_first = link.dials.is_pool_a_lifeline(link.breaker.now()) || link.retire(self.epoch);
                 link.breaker.suspect();
                 (
                     Seen::DEAD,

@@ -7,6 +7,7 @@ use super::{engine::FaultKind, source::SqlSession, trace::Seen};
 
 /// Enough transactions for each connection of a pool to have had a turn.
 const TURNS: usize = 3;
+const MOST_NESTED: usize = 16;
 
 /// Says when to read a session's count of implicit commits ahead of a transaction.
 ///
@@ -43,13 +44,22 @@ pub async fn take_baseline<S: SqlSession>(session: &mut S) -> Result<(), S::Driv
 /// To be called after a conflict and ahead of the rollback. Notes the answer in the trace.
 pub async fn audit<S: SqlSession>(session: &mut S) {
     let trace = session.trace().clone();
+    let is_ended = || trace.fault().is_some_and(|fault| fault.kind == FaultKind::NoTransaction);
     let has_escaped = match S::DIALECT.checked_rollback {
         Some(sql) => {
-            let is_ended = || trace.fault().is_some_and(|fault| fault.kind == FaultKind::NoTransaction);
             // SQLite has no code of its own for it.
             session.control(sql).await.is_err() && (S::DIALECT.is_local || is_ended())
         }
-        None => session.count_implicit_commits().await.ok() != Some(trace.implicit_commits.load(Relaxed)),
+        None => {
+            let mut count = session.count_implicit_commits().await;
+            // Each nested transaction has queued a rollback to a savepoint that the deadlock took.
+            for _ in 0..MOST_NESTED {
+                if count.is_err() && is_ended() {
+                    count = session.count_implicit_commits().await;
+                }
+            }
+            count.ok() != Some(trace.implicit_commits.load(Relaxed))
+        }
     };
     if has_escaped {
         trace.link.baselines.note_needed();

@@ -144,7 +144,7 @@ async fn fail_over(fault: Fault) {
         Fault::Killed => {}
         Fault::PacketLoss => primary.firewall("delete table inet cut"),
     }
-    db.breaker().check_health().await.unwrap().unwrap();
+    eventually("a probe passes", async || db.breaker().check_health().await.unwrap().is_ok()).await;
     eventually("writes go on", async || acknowledged() > before + 400 && db.state() == CircuitState::Closed)
         .await;
     stop.send(()).unwrap();

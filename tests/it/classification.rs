@@ -71,8 +71,8 @@ async fn slow_queries_among_quick_ones_never_trip(kind: Kind) {
     let rig = Rig::new(kind).await;
     let db = rig.db();
     db.fill().await;
-    let slow = join_all((0..5).map(|_| db.within(1_500).execute(rig.sleep(3.0))));
-    let (slow, quick) = tokio::join!(slow, traffic(180, 10, |_| db.execute("SELECT 1")));
+    let slow = join_all((0..5).map(|_| db.within(4_000).execute(rig.sleep(8.0))));
+    let (slow, quick) = tokio::join!(slow, traffic(210, 20, |_| db.execute("SELECT 1")));
     assert!(slow.into_iter().all(|reply| breaker_error(reply).is_timeout()));
     assert!(quick.iter().all(Result::is_ok));
     assert_eq!(db.opened(), 0);
@@ -153,4 +153,14 @@ async fn one_call_that_keeps_killing_its_session_is_one_failure() {
     let db = rig.db();
     assert!(db.run(How::Transaction, ["SELECT pg_terminate_backend(pg_backend_pid())"]).await.is_err());
     assert_eq!((db.runs(), db.breaker.metrics().failures), (3, 1));
+}
+
+#[tokio::test]
+async fn what_deadpool_postgres_cannot_encode_is_the_caller_s_error() {
+    let rig = Rig::new(kinds::postgres_deadpool).await;
+    let db = rig.db();
+    for _ in 0..5 {
+        assert!(matches!(db.run(How::Transaction, ["SELECT '\0'"]).await, Err(Error::Call(_))));
+    }
+    assert_eq!((db.runs(), db.breaker.metrics().failures), (5, 0));
 }

@@ -89,8 +89,8 @@ async fn frozen_connections_give_their_slots_back(kind: Kind) {
     let db = rig.db_with(10, brisk());
     for caller_leaves in [false, true] {
         db.fill().await;
-        let calls: Vec<_> = (0..10).map(|_| tokio::spawn(db.execute(rig.sleep(0.6)))).collect();
-        pause(200).await;
+        let calls: Vec<_> = (0..10).map(|_| tokio::spawn(db.within(3_000).execute(rig.sleep(2.5)))).collect();
+        eventually("the queries run", async || rig.running("(2.5)").await >= 10).await;
         rig.proxy().freeze();
         for call in calls {
             if caller_leaves { call.abort() } else { assert!(call.await.unwrap().is_err()) }
@@ -134,7 +134,10 @@ async fn a_query_costs_no_extra_round_trip(kind: Kind) {
 
 async fn an_abandoned_statement_is_stopped(kind: Kind) {
     let rig = Rig::new(kind).await;
-    let db = rig.db_with(3, Config { failure_threshold: 100, ..Config::for_database() });
+    let db = rig.db_with(
+        3,
+        Config { failure_threshold: 100, probe_timeout: Some(ms(2_000)), ..Config::for_database() },
+    );
     let endless = match kind.0 {
         Engine::MySql => "SELECT BENCHMARK(6000000000, 1 + 1)".to_owned(),
         _ => rig.sleep(6000.0),

@@ -35,7 +35,7 @@ async fn the_pool_leaves_a_read_only_server(kind: Kind) {
     eventually("the prober finds the new primary", async || !is_read_only()).await;
     assert!(join_all((0..8).map(|_| db.execute(INSERT))).await.iter().all(Result::is_ok));
     assert_eq!(new.admin.number("SELECT count(*) FROM t").await, 8);
-    assert!(rig.proxy().open_flows() <= 5, "no session is left on the old server");
+    eventually("no session is left on the old server", async || rig.proxy().open_flows() <= 4).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -50,6 +50,10 @@ async fn several_urls_follow_a_promotion() {
     let for_reads = GuardedPool::<Postgres>::builder(rig.url_at(standby.port)).replica().build().unwrap();
     assert!(sqlx::raw_sql(INSERT).execute(&for_reads).await.unwrap_err().as_database_error().is_some());
 
+    eventually("the standby has the row", async || {
+        sqlx::raw_sql("SELECT * FROM t").fetch_one(&for_reads).await.is_ok()
+    })
+    .await;
     primary.stop();
     let read = async || {
         db.read(async |c| sqlx::query_scalar::<_, i64>("SELECT count(*) FROM t").fetch_one(c).await).await
@@ -70,7 +74,7 @@ async fn several_urls_follow_a_promotion() {
 
 async fn full_storage_degrades_and_reads_go_on(kind: Kind) {
     let rig = Rig::new(kind).await;
-    let db = rig.db_with(1, Config::for_database());
+    let db = rig.db_with(1, unhurried(Config::for_database()));
     let (fill, free, write) = match kind.0 {
         Engine::Sqlite => (
             "PRAGMA max_page_count = 1",
@@ -124,4 +128,18 @@ async fn writes_that_wait_for_a_missing_standby_leave_room_for_reads() {
     require_standby("");
     eventually("a write succeeds", async || db.execute(INSERT).await.is_ok()).await;
     assert!(join_all((0..10).map(|_| db.within(5_000).execute(INSERT))).await.iter().all(Result::is_ok));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_failed_connect_does_not_move_a_working_pool_to_the_standby() {
+    let primary = Server::postgres();
+    let rig = Rig::on(kinds::postgres, Some(&primary)).await;
+    let standby = Server::standby_of(primary.port);
+    let db = GuardedPool::<Postgres>::builder(rig.url()).failover(rig.url_at(standby.port)).build().unwrap();
+    sqlx::raw_sql(INSERT).execute(&db).await.unwrap();
+    for fault in [crate::support::proxy::Proxy::refuse, crate::support::proxy::Proxy::stall] {
+        fault(rig.proxy());
+        let _ = db.breaker().check_health().await;
+        sqlx::raw_sql(INSERT).execute(&db).await.unwrap();
+    }
 }

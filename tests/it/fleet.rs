@@ -123,8 +123,13 @@ async fn a_failing_store_shows_in_health_and_changes_nothing_for_callers() {
     ];
     for fault in faults {
         eventually("sharing works", async || manager.health_report().store == Some(HealthStatus::Pass)).await;
-        fault();
+        // A heartbeat that comes late repairs the record without having looked at it.
+        let mut next_fault = Instant::now();
         eventually("health shows it", async || {
+            if Instant::now() >= next_fault {
+                fault();
+                next_fault = Instant::now() + ms(5_000);
+            }
             db.execute("SELECT 1")
                 .await
                 .is_ok_and(|_| manager.health_report().store == Some(HealthStatus::Warn))

@@ -11,7 +11,10 @@ async fn status(url: &str, path: &str) -> u16 {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn health_ignores_a_busy_pool_and_one_lost_probe_and_follows_an_outage() {
     let rig = Rig::new(kinds::postgres).await;
-    let db = rig.db_with(2, Config { gates_readiness: true, deadline: None, ..brisk() });
+    let db = rig.db_with(
+        2,
+        Config { gates_readiness: true, deadline: None, probe_timeout: Some(ms(1_500)), ..brisk() },
+    );
     let manager = CircuitBreakerManager::with_defaults();
     manager.register(&db.breaker).unwrap();
     let url = serve(health_routes(&manager)).await;
@@ -31,8 +34,8 @@ async fn health_ignores_a_busy_pool_and_one_lost_probe_and_follows_an_outage() {
     assert_eq!(watch(50).await, [200]);
     assert!((1..=1 + started.elapsed().as_secs() / 5).contains(&db.breaker.metrics().probes));
 
-    let holders = tokio::spawn(join_all((0..2).map(|_| db.execute(rig.sleep(3.0)))));
-    eventually("the queries run", async || rig.running("(3)").await == 2).await;
+    let holders = tokio::spawn(join_all((0..2).map(|_| db.execute(rig.sleep(5.0)))));
+    eventually("the queries run", async || rig.running("(5)").await == 2).await;
     rig.proxy().trap("SELECT 1\0", Trap::LoseReply);
     assert_eq!(watch(80).await, [200]);
     assert!(holders.await.unwrap().iter().all(Result::is_ok));

@@ -67,6 +67,11 @@ mod prelude {
         Config { deadline: Some(ms(1_000)), recovery_timeout: ms(2_000), ..Config::for_database() }
     }
 
+    /// For a test in which the database stays well: a busy machine must not make a probe time out.
+    pub fn unhurried(config: Config) -> Config {
+        Config { probe_timeout: Some(ms(3_000)), ..config }
+    }
+
     pub fn breaker_error<T: std::fmt::Debug, E: std::fmt::Debug>(
         result: Result<T, Error<E>>,
     ) -> BreakerError {
@@ -139,6 +144,7 @@ mod http_client;
 mod layer;
 mod manager;
 mod memory;
+mod no_new_connections;
 mod outages;
 mod pgbouncer;
 mod processes;

@@ -10,14 +10,11 @@ on_each!(networked:
     a_silent_database_releases_waiters_and_then_statements,
     each_cause_is_named,
     a_busy_pool_is_no_outage,
-    pooled_connections_keep_serving_when_new_ones_are_refused,
     the_prober_keeps_out_of_the_pool,
     a_slow_connect_is_not_an_outage,
     no_trial_gets_stuck,
     a_job_can_wait_for_recovery
 );
-on_each!(postgres: a_connection_limit_is_named_and_pooled_connections_keep_serving);
-on_each!([postgres_sqlx, mysql_sqlx]: one_stuck_checkout_does_not_cost_the_pool_its_working_connections);
 on_each!([postgres, mysql]: a_short_silence_spares_statements_and_does_not_hold_up_recovery);
 
 async fn a_refusing_database_opens_the_circuit_and_its_return_closes_it(kind: Kind) {
@@ -52,6 +49,7 @@ async fn a_silent_database_releases_waiters_and_then_statements(kind: Kind) {
     let rig = Rig::new(kind).await;
     let db = rig.db();
     db.fill().await;
+    db.time_a_connect().await;
     let sent = tokio::spawn(join_all((0..10).map(|_| db.execute(rig.sleep(3.0)))));
     eventually("the queries run", async || rig.running("(3)").await == 10).await;
     rig.proxy().go_silent();
@@ -74,6 +72,7 @@ async fn a_short_silence_spares_statements_and_does_not_hold_up_recovery(kind: K
     let rig = Rig::new(kind).await;
     let db = rig.db_with(2, Config::for_database());
     db.fill().await;
+    db.time_a_connect().await;
     let long = tokio::spawn(join_all((0..2).map(|_| db.execute(rig.sleep(9.0)))));
     eventually("the queries run", async || rig.running("(9)").await == 2).await;
     rig.proxy().stall();
@@ -109,20 +108,9 @@ async fn each_cause_is_named(kind: Kind) {
     assert_eq!(first_error(&rig.url(), 1_000).await, CauseKind::TimedOut);
 }
 
-async fn a_connection_limit_is_named_and_pooled_connections_keep_serving(kind: Kind) {
-    let rig = Rig::new(kind).await;
-    let db = rig.db();
-    db.execute("SELECT 1").await.unwrap();
-    rig.admin.execute(format!("ALTER DATABASE {} CONNECTION LIMIT 0", rig.name)).await.unwrap();
-    assert_eq!(cause_kind(rig.db().execute("SELECT 1").await), CauseKind::TooManyConnections);
-    let replies = join_all([1.5, 0.01, 0.01, 0.01].map(|seconds| db.execute(rig.sleep(seconds)))).await;
-    assert!(replies.iter().all(Result::is_ok), "{replies:?}");
-    assert_eq!(db.opened(), 0);
-}
-
 async fn a_busy_pool_is_no_outage(kind: Kind) {
     let rig = Rig::new(kind).await;
-    let db = rig.db_with(2, Config { max_waiting: 10, ..Config::for_database() });
+    let db = rig.db_with(2, unhurried(Config { max_waiting: 10, ..Config::for_database() }));
     db.fill().await;
     let holders = tokio::spawn(join_all((0..2).map(|_| db.execute(rig.sleep(3.0)))));
     eventually("the queries run", async || rig.running("(3)").await == 2).await;
@@ -135,35 +123,6 @@ async fn a_busy_pool_is_no_outage(kind: Kind) {
     assert_eq!((busy.len(), turned_away), (10, vec![Saturation::TooManyWaiting; 5]));
     assert!(holders.await.unwrap().iter().all(Result::is_ok));
     assert_eq!((db.opened(), db.breaker.metrics().failures), (0, 0));
-}
-
-async fn pooled_connections_keep_serving_when_new_ones_are_refused(kind: Kind) {
-    let rig = Rig::new(kind).await;
-    let db = rig.db();
-    join_all((0..2).map(|_| db.execute(rig.sleep(0.1)))).await;
-    rig.proxy().refuse();
-    let mut replies = traffic(100, 5, |_| db.execute(rig.sleep(0.02))).await;
-    assert!(db.breaker.check_health().await.unwrap().is_err());
-    pause(1_500).await;
-    replies.extend(join_all((0..4).map(|_| db.execute(rig.sleep(0.25)))).await);
-    assert!(replies.iter().all(Result::is_ok), "{:?}", replies.iter().find(|reply| reply.is_err()));
-    assert_eq!(db.opened(), 0);
-}
-
-async fn one_stuck_checkout_does_not_cost_the_pool_its_working_connections(kind: Kind) {
-    let rig = Rig::new(kind).await;
-    // PostgreSQL's Sync and MySQL's COM_PING.
-    let ping = if kind.0 == Engine::Postgres { "S\0\0\0\x04" } else { "\x01\0\0\0\x0e" };
-    for probing in [true, false] {
-        rig.proxy().heal();
-        let db = rig.db_with(3, Config { probing, ..Config::for_database() });
-        db.fill().await;
-        rig.proxy().refuse();
-        rig.proxy().trap(ping, Trap::Freeze);
-        db.within(15_000).execute("SELECT 1").await.unwrap();
-        eventually("only the mute one is gone", async || db.status().idle == 2).await;
-        assert_eq!(db.opened(), 0);
-    }
 }
 
 async fn the_prober_keeps_out_of_the_pool(kind: Kind) {
@@ -213,7 +172,7 @@ async fn no_trial_gets_stuck(kind: Kind) {
     eventually("it opens", async || db.execute("SELECT 1").await.unwrap_err().rejection().is_some()).await;
     rig.proxy().heal();
     pause(250).await;
-    assert!(tokio::time::timeout(ms(100), db.execute(rig.sleep(0.3))).await.is_err());
+    assert!(tokio::time::timeout(ms(100), db.execute(rig.sleep(5.0))).await.is_err());
     assert!(tokio::spawn(db.execute(Step::Panic)).await.is_err());
     assert_eq!(db.breaker.state(), HalfOpen);
     assert!(breaker_error(db.execute(rig.sleep(3.0)).await).is_timeout());
@@ -240,7 +199,7 @@ async fn commit_rollback_and_streams_end_at_the_deadline() {
     let rig = Rig::new(kinds::postgres).await;
     let db = GuardedPool::<sqlx::Postgres>::connect(rig.url()).await.unwrap();
     db.breaker().set_mode(Mode::HoldClosed, None);
-    let db = db.deadline(ms(700));
+    let db = db.deadline(ms(2_000));
     let found = |error: sqlx::Error| BreakerError::find(&error).cloned().unwrap();
 
     rig.proxy().trap("COMMIT", Trap::Freeze);
@@ -248,10 +207,10 @@ async fn commit_rollback_and_streams_end_at_the_deadline() {
     rig.proxy().trap("ROLLBACK; SELECT", Trap::Freeze);
     assert!(found(db.begin().await.unwrap().rollback().await.unwrap_err()).is_timeout());
 
-    let trickle = "SELECT repeat('x', 20000), pg_sleep(0.1) FROM generate_series(1, 15)";
+    let trickle = "SELECT repeat('x', 20000), pg_sleep(0.1) FROM generate_series(1, 30)";
     assert_eq!(
         (&db).fetch(trickle).try_collect::<Vec<_>>().await.unwrap().len(),
-        15,
+        30,
         "only each wait is bounded"
     );
     let mut rows = (&db).fetch(trickle);
@@ -263,7 +222,7 @@ async fn commit_rollback_and_streams_end_at_the_deadline() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn instances_do_not_reconnect_all_at_once() {
     let rig = Rig::new(kinds::postgres).await;
-    let instances: Vec<_> = (0..20).map(|_| rig.db_with(4, Config::for_database())).collect();
+    let instances: Vec<_> = (0..20).map(|_| rig.db_with(4, unhurried(Config::for_database()))).collect();
     // With no backend, the proxy still counts each attempt.
     rig.proxy().switch(free_port());
     let open = async |db: &Db| while db.execute("SELECT 1").await.unwrap_err().rejection().is_none() {};

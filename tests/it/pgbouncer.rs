@@ -17,14 +17,13 @@ async fn a_dead_backend_behind_a_live_pooler_is_an_outage(kind: Kind) {
         } else {
             rig.proxy().go_down()
         }
+        let passes = |metrics: Metrics| metrics.probes - metrics.failed_probes;
+        db.breaker.check_health().await.unwrap().unwrap_err();
+        let before = passes(db.breaker.metrics());
         let replies = traffic(200, 20, |_| db.execute("SELECT 1")).await;
         assert!(replies.iter().all(|reply| matches!(reply, Err(Error::Breaker(_)))));
         assert_eq!(db.breaker.health().status, HealthStatus::Fail);
-        assert_eq!(
-            db.breaker.metrics().probes,
-            db.breaker.metrics().failed_probes,
-            "a login alone is no pass"
-        );
+        assert_eq!(passes(db.breaker.metrics()), before, "a login alone is no pass");
         rig.proxy().heal();
         rig.proxy().reset();
         db.recovers().await;
@@ -35,7 +34,7 @@ async fn probes_and_checks_work_through_a_pooler(kind: Kind) {
     let rig = Rig::new(kind).await;
     let pooler = Server::pgbouncer(rig.proxy().port, "default_pool_size = 2");
     let instance = async |_| {
-        let db = Db::open(kind, &rig.url_at(pooler.port), 2, Config::for_database());
+        let db = Db::open(kind, &rig.url_at(pooler.port), 2, unhurried(Config::for_database()));
         for _ in 0..60 {
             db.breaker.check_health().await.unwrap().unwrap();
             db.run(How::Transaction, ["INSERT INTO t VALUES (1, 1)"]).await.unwrap();
@@ -57,8 +56,8 @@ async fn abandoning_a_statement_behind_a_pooler_spares_other_clients() {
     let (quitter, bystander) = (open(), open());
     // The bystander gets the server session on which the quitter connected.
     quitter.execute("SELECT 1").await.unwrap();
-    let innocent = tokio::spawn(bystander.execute(rig.sleep(2.0)));
-    eventually("it runs", async || rig.running("(2)").await == 1).await;
-    assert!(quitter.within(200).execute(rig.sleep(0.8)).await.is_err());
+    let innocent = tokio::spawn(bystander.execute(rig.sleep(4.0)));
+    eventually("it runs", async || rig.running("(4)").await == 1).await;
+    assert!(quitter.within(200).execute(rig.sleep(5.0)).await.is_err());
     innocent.await.unwrap().unwrap();
 }

@@ -35,7 +35,7 @@ async fn an_error_rolls_back(kind: Kind) {
     let db = rig.db_with(1, Config::for_database());
     assert!(matches!(db.run(How::Transaction, [INSERT, "SELEC"]).await, Err(Error::Call(_))));
     assert!(tokio::spawn(db.run(How::Transaction, [INSERT.into(), Step::Panic])).await.is_err());
-    let late = db.within(300).run(How::Transaction, [INSERT.into(), Step::Pause(60_000)]).await;
+    let late = db.within(2_500).run(How::Transaction, [INSERT.into(), Step::Pause(60_000)]).await;
     assert!(matches!(breaker_error(late), BreakerError::Unavailable(_)));
     assert!(db.run(How::Transaction, [INSERT, "ROLLBACK"]).await.is_err());
     db.run(How::Transaction, [INSERT]).await.unwrap();
@@ -44,7 +44,10 @@ async fn an_error_rolls_back(kind: Kind) {
 
 async fn a_read_only_transaction_refuses_writes_and_raises_no_alarm(kind: Kind) {
     let rig = Rig::new(kind).await;
-    let db = rig.db_with(1, Config { slow_call_threshold: ms(60_000), ..Config::for_database() });
+    let db = rig.db_with(
+        1,
+        unhurried(Config { slow_call_threshold: ms(60_000), probing: false, ..Config::for_database() }),
+    );
     assert!(matches!(db.run(How::ReadOnlyTransaction, [INSERT]).await, Err(Error::Call(_))));
     let own = match kind.0 {
         Engine::Sqlite => "SELEC",
@@ -54,11 +57,7 @@ async fn a_read_only_transaction_refuses_writes_and_raises_no_alarm(kind: Kind) 
     db.run(How::Transaction, [INSERT]).await.unwrap();
     assert_eq!((count(&rig).await, db.breaker.health().status), (1, HealthStatus::Pass));
     if kind.0 != Engine::Sqlite {
-        assert_eq!(
-            rig.proxy().accepted().len() as u64,
-            1 + db.breaker.metrics().probes,
-            "the pool was not flushed"
-        );
+        assert_eq!(rig.proxy().accepted().len(), 1, "the pool was not flushed");
     }
 }
 

@@ -1,9 +1,11 @@
 //! Statements on the driver's own connection cannot be watched, and still never apply twice.
 
+use sqlx::{Connection, Executor, MySql, MySqlConnection};
+
 use crate::prelude::*;
 
 on_each!([mysql, mysql_sqlx]: ddl_is_not_rerun_after_a_lost_connection, earlier_ddl_does_not_stop_a_rerun);
-on_each!(networked: what_was_committed_is_not_rerun_after_a_conflict);
+on_each!(networked: what_was_committed_is_not_rerun_after_a_conflict, time_spent_elsewhere_is_not_the_database_s_failure);
 on_each!([sqlite]: nothing_autocommits_after_a_swallowed_rollback);
 
 const INSERT: &str = "INSERT INTO t VALUES (1, 1)";
@@ -23,6 +25,9 @@ fn conflict(kind: Kind) -> Step {
 async fn what_was_committed_is_not_rerun_after_a_conflict(kind: Kind) {
     let rig = Rig::new(kind).await;
     rig.admin.execute("CREATE TABLE scratch (n INT)").await.unwrap();
+    if kind.0 == Engine::MySql {
+        rig.admin.execute("CREATE PROCEDURE saves() COMMIT").await.unwrap();
+    }
     let db = rig.db_with(1, Config::for_database());
     let commits: &[&str] = match kind.0 {
         Engine::Postgres => &["COMMIT"],
@@ -31,6 +36,7 @@ async fn what_was_committed_is_not_rerun_after_a_conflict(kind: Kind) {
             "PREPARE s FROM 'TRUNCATE scratch'; EXECUTE s",
             "CREATE TABLE IF NOT EXISTS a (n INT)",
             "LOCK TABLES t WRITE",
+            "CALL saves()",
         ],
     };
     for (count, commit) in (1..).zip(commits) {
@@ -72,4 +78,55 @@ async fn nothing_autocommits_after_a_swallowed_rollback(kind: Kind) {
     db.execute(raw(INSERT)).await.unwrap();
     db.run(How::Transaction, [raw("INSERT INTO t VALUES (2, 2)")]).await.unwrap();
     assert_eq!(rig.admin.number("SELECT count(*) FROM t").await, 2);
+}
+
+async fn time_spent_elsewhere_is_not_the_database_s_failure(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let db = rig.db_with(4, Config { probe_timeout: Some(ms(10_000)), ..Config::for_database() });
+    db.fill().await;
+    let call = |how| db.within(3_000).run(how, [raw("SELECT 1"), Step::Pause(60_000)]);
+    let replies = join_all([How::Execute, How::Transaction].repeat(2).into_iter().map(call)).await;
+    assert!(replies.into_iter().all(|reply| breaker_error(reply).is_timeout()));
+    // One may be blamed, if this machine holds its ping up.
+    assert!(db.breaker.metrics().failures <= 1 && db.opened() == 0);
+    let before = db.breaker.metrics().failures;
+    assert!(db.within(1_500).execute(raw(&rig.sleep(10.0))).await.is_err());
+    assert_eq!(db.breaker.metrics().failures, before + 1);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_deadlock_in_a_nested_transaction_is_rerun() {
+    let rig = Rig::new(kinds::mysql).await;
+    let schema = ["ALTER TABLE t ADD PRIMARY KEY (id)", "INSERT INTO t VALUES (0, 0), (1, 0)"];
+    rig.admin.run(How::Execute, schema).await.unwrap();
+    let db = GuardedPool::<MySql>::connect(rig.url()).await.unwrap();
+    let (runs, both_hold_a_row) = (AtomicUsize::new(0), tokio::sync::Barrier::new(2));
+    let add = async |c: &mut MySqlConnection, id: i64| {
+        sqlx::query("UPDATE t SET n = n + 1 WHERE id = ?").bind(id).execute(c).await
+    };
+    let transfer = async |first: i64| {
+        db.transaction(async |c| {
+            let mut nested = Connection::begin(&mut **c).await?;
+            add(&mut nested, first).await?;
+            if runs.fetch_add(1, SeqCst) < 2 {
+                both_hold_a_row.wait().await;
+            }
+            add(&mut nested, 1 - first).await?;
+            nested.commit().await
+        })
+        .await
+    };
+    join_all([0, 1].map(transfer)).await.into_iter().for_each(Result::unwrap);
+    assert_eq!(rig.admin.number("SELECT sum(n) FROM t").await, 4);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_procedure_that_answers_before_it_writes_is_left_to_finish() {
+    let rig = Rig::new(kinds::mysql).await;
+    let create = "CREATE PROCEDURE late() BEGIN SELECT 1; DO SLEEP(1.5); INSERT INTO t VALUES (1, 1); END";
+    let db = GuardedPool::<MySql>::connect(rig.url()).await.unwrap();
+    sqlx::raw_sql(create).execute(&db).await.unwrap();
+    db.execute(async |c| (&mut **c).fetch_one("CALL late()").await).await.unwrap();
+    (&mut ***db.acquire().await.as_mut().unwrap()).fetch_one("CALL late()").await.unwrap();
+    eventually("both have written", async || rig.admin.number("SELECT count(*) FROM t").await == 2).await;
 }

@@ -7,7 +7,6 @@ pub mod rig;
 pub mod server;
 
 use std::{
-    net::TcpListener,
     sync::atomic::{AtomicU32, Ordering::Relaxed},
     time::{Duration, Instant},
 };
@@ -24,10 +23,12 @@ pub async fn pause(millis: u64) {
 pub fn free_port() -> u16 {
     static NEXT: AtomicU32 = AtomicU32::new(0);
     let candidate = |_| (12_000 + (std::process::id() * 997 + NEXT.fetch_add(1, Relaxed)) % 20_000) as u16;
-    (0..20_000)
-        .map(candidate)
-        .find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok())
-        .expect("a free port")
+    // It does not listen, since a child that is being forked would keep a listener's port taken.
+    let is_free = |&port: &u16| {
+        let socket = tokio::net::TcpSocket::new_v4().unwrap();
+        socket.set_reuseaddr(true).and_then(|()| socket.bind(([127, 0, 0, 1], port).into())).is_ok()
+    };
+    (0..20_000).map(candidate).find(is_free).expect("a free port")
 }
 
 /// Waits for `condition`, failing the test after a generous limit, and says how long it took.

@@ -89,8 +89,14 @@ impl Proxy {
     fn listen(&self) {
         self.acceptor.lock().unwrap().get_or_insert_with(|| {
             self.state.is_refusing.store(false, SeqCst);
+            // A child that is being forked may hold the last listener for a moment.
+            let bind = |_| {
+                TcpListener::bind(("127.0.0.1", self.port))
+                    .inspect_err(|_| thread::sleep(Duration::from_millis(10)))
+                    .ok()
+            };
             let (listener, state) =
-                (TcpListener::bind(("127.0.0.1", self.port)).unwrap(), self.state.clone());
+                ((0..500).find_map(bind).expect("the proxy's port is free"), self.state.clone());
             thread::spawn(move || {
                 for client in listener.incoming().flatten().take_while(|_| !state.is_refusing.load(SeqCst)) {
                     State::accept(&state, client);

@@ -251,6 +251,15 @@ impl Db {
         .await;
     }
 
+    /// Brings probes to their least time limit, which follows the latest connect that was timed.
+    pub async fn time_a_connect(&self) {
+        eventually("a connect is quick", async || {
+            let started = std::time::Instant::now();
+            self.breaker.check_health().await.unwrap().is_ok() && started.elapsed() < super::ms(125)
+        })
+        .await;
+    }
+
     pub async fn recovers(&self) -> Duration {
         let is_back =
             async || self.execute("SELECT 1").await.is_ok() && self.breaker.state() == CircuitState::Closed;

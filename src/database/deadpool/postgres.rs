@@ -44,7 +44,8 @@ fn server_fault(error: &DbError) -> FaultKind {
 fn fault(error: &Error) -> Fault {
     let kind = match error.as_db_error() {
         Some(db) => server_fault(db),
-        None if is_io(error) => FaultKind::Lost,
+        // Socket errors stay with the connection's task. An I/O error here is from encoding or decoding.
+        None if error.is_closed() => FaultKind::Lost,
         None => FaultKind::Answered,
     };
     Fault::new(kind, error)

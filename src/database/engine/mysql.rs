@@ -34,10 +34,10 @@ pub static DIALECT: Dialect = Dialect {
 /// Selects the session's count of each kind of statement, by name.
 pub const STATEMENT_COUNTS: &str = "SHOW SESSION STATUS WHERE Variable_name LIKE 'Com%' AND Value <> '0'";
 
-/// Whether the statements with this counter commit implicitly, by the MySQL and MariaDB manuals.
+/// Whether the statements with this counter may commit: procedures, and those in the manuals' lists.
 /// Those that this crate sends itself, such as `START TRANSACTION`, cannot be told apart.
 pub fn commits_implicitly(counter: &str) -> bool {
-    const VERBS: &str = "alter analyze assign backup check create drop flush grant import install lock \
+    const VERBS: &str = "alter analyze assign backup call check compound create drop flush grant import install lock \
         optimize preload rename repair reset revoke truncate uninstall";
     let verb = counter.split('_').nth(1).unwrap_or_default();
     (VERBS.split(' ').any(|known| known == verb) && !counter.contains("temporary"))

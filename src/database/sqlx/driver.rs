@@ -104,6 +104,8 @@ pub trait Statements: Database<Connection: Line> {
 #[async_trait]
 pub trait Driver: Statements {
     const DIALECT: &'static Dialect;
+    /// Whether the driver's `fetch_one` returns while the server is still running the statement.
+    const RETURNS_EARLY: bool = false;
 
     /// What the error means on an open connection, and what it means from a connect.
     fn interpret(error: &dyn DatabaseError) -> Option<(FaultKind, CauseKind)>;
@@ -255,6 +257,7 @@ mod mysql {
     #[async_trait]
     impl Driver for MySql {
         const DIALECT: &'static Dialect = &my::DIALECT;
+        const RETURNS_EARLY: bool = true;
 
         fn interpret(error: &dyn DatabaseError) -> Option<(FaultKind, CauseKind)> {
             let number = error.try_downcast_ref::<MySqlDatabaseError>()?.number();

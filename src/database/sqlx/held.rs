@@ -15,7 +15,7 @@ use crate::{
     database::{
         guarded::Guarded,
         source::DatabasePool,
-        trace::Trace,
+        trace::{Seen, Trace},
         transaction::{self, NotCommitted},
     },
     error::BreakerError,
@@ -48,6 +48,7 @@ impl<DB: Engine, P: DatabasePool<Connection = Conn<DB>>> Guarded<P> {
     pub(super) async fn hold(&self) -> Result<Conn<DB>, BreakerError> {
         let mut run = self.run(self.options);
         let (permit, mut connection) = run.lease(|| CircuitBreaker::clone(&self.database)).await?;
+        connection.trace.mark(Seen::RETURNED);
         let permit = Some((permit, Instant::now()));
         connection.held = Some(Held { permit, first_deadline: run.attempts.deadline, limit: run.limit });
         Ok(connection)

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use futures_util::{FutureExt, future::BoxFuture};
 use sqlx::{ConnectOptions, Pool, pool::PoolConnection};
 use sqlx_core::transaction::TransactionManager;
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::{
     conn::{Conn, Lease, lower_depth},
@@ -21,6 +21,7 @@ use crate::{
         scrub::{self, in_background, scrub},
         source::{Dialer, Line, Miss, PoolStatus, Source},
         trace::{Seen, Trace},
+        watch::Watch,
     },
 };
 
@@ -110,20 +111,41 @@ pub async fn connect<DB: Engine>(
 }
 
 /// Scrubs a connection, and checks that sqlx holds no savepoint that the server has forgotten.
-pub async fn scrub_sqlx<DB: Engine>(raw: &mut DB::Connection, trace: &Trace) -> bool {
-    scrub(raw, DB::DIALECT, trace).await
-        && (DB::DIALECT.is_local || DB::TransactionManager::get_transaction_depth(raw) <= 1)
+/// `None` if it is still busy after `limit`.
+pub async fn scrub_sqlx<DB: Engine>(
+    raw: &mut DB::Connection,
+    trace: &Trace,
+    limit: Duration,
+) -> Option<bool> {
+    let work = async {
+        scrub(raw, DB::DIALECT, trace).await
+            && (DB::DIALECT.is_local || DB::TransactionManager::get_transaction_depth(raw) <= 1)
+    };
+    // The caller may have had its answer from a procedure that has yet to write.
+    let may_be_finishing = DB::RETURNS_EARLY
+        && trace.saw(Seen::RAW)
+        && trace.saw(Seen::RETURNED)
+        && !trace.saw(Seen::TRANSACTION | Seen::HALTED)
+        && !trace.has_unfinished();
+    if !may_be_finishing {
+        return timeout(limit, work).await.ok();
+    }
+    let limit = trace.link.breaker.settings().deadline.unwrap_or(LOCAL_LIMIT).max(limit);
+    Watch::new(&trace.link, Some(Instant::now() + limit)).supervise(trace, Some(limit), work).await.ok()
 }
 
 pub fn release<DB: Engine>(connection: PoolConnection<DB>, trace: Arc<Trace>) {
     let mut connection = CloseOnDrop(Some(connection));
-    if trace.saw(Seen::DEAD) || trace.is_retired() && !DB::DIALECT.is_local {
+    let is_retired = |trace: &Trace| trace.is_retired() && !DB::DIALECT.is_local;
+    if trace.saw(Seen::DEAD) || (is_retired(&trace) && !trace.saw(Seen::RAW)) {
         return;
     }
     in_background(async move {
         let Some(raw) = &mut connection.0 else { return };
         let limit = || if DB::DIALECT.is_local { LOCAL_LIMIT } else { scrub::time_limit(&trace) };
-        if !trace.is_clean() && timeout(limit(), Box::pin(scrub_sqlx::<DB>(raw, &trace))).await != Ok(true) {
+        let is_clean =
+            trace.is_clean() || Box::pin(scrub_sqlx::<DB>(raw, &trace, limit())).await == Some(true);
+        if !is_clean || is_retired(&trace) {
             return;
         }
         lower_depth::<DB>(raw);
@@ -131,9 +153,15 @@ pub fn release<DB: Engine>(connection: PoolConnection<DB>, trace: Arc<Trace>) {
         let returning = raw.return_to_pool();
         drop(connection.0.take());
         if DB::DIALECT.is_local {
-            returning.await
-        } else {
-            _ = timeout(2 * trace.link.patience(), returning).await
+            return returning.await;
+        }
+        let has_returned = timeout(2 * trace.link.patience(), returning).await.is_ok();
+        // The rest were retired during that ping, and the pool cannot tell this one from new ones.
+        if has_returned
+            && is_retired(&trace)
+            && let Some(pool) = trace.link.dialer()
+        {
+            pool.close_idle();
         }
     });
 }

@@ -22,7 +22,7 @@ use super::{
     pooled::{Pooled, SlotGuard},
 };
 use crate::{
-    breaker::{coarse_now, jittered},
+    breaker::{coarse_now, jittered, lock},
     cause::{Cause, CauseKind},
     circuit::{CircuitState, Millis, millis},
     database::{
@@ -35,7 +35,7 @@ use crate::{
             conn::{Conn, Lease},
             driver::{Engine, Options, Stopper, fault},
         },
-        trace::Trace,
+        trace::{Slot, Trace},
     },
 };
 
@@ -224,6 +224,13 @@ impl<DB: Engine> Connections<DB> {
             expires: lifetime.map_or(Millis::MAX, |lifetime| now + lifetime),
             last_used: now,
         }))
+    }
+
+    /// A connection that gave up its slot during a silence gets one back if one is free.
+    pub fn ensure_slot(&self, slot: &Slot) -> bool {
+        let mut slot = lock(slot);
+        *slot = slot.take().or_else(|| self.slots.clone().try_acquire_owned().ok());
+        slot.is_some()
     }
 
     pub fn put(&self, pooled: Box<Pooled<DB>>) {

@@ -11,6 +11,7 @@ use futures_util::{StreamExt, stream::FuturesUnordered};
 
 use crate::{
     cause::{Cause, CauseKind},
+    circuit::Millis,
     database::{
         link::Link,
         probe::{hang_up, is_read_only, within},
@@ -59,7 +60,7 @@ impl<DB: Engine> Hosts<DB> {
         if let [only] = &all[..] {
             return Self::open(link, only, purpose).await;
         }
-        let mut known = None;
+        let (mut known, started) = (None, link.breaker.now());
         if purpose == Purpose::Pool {
             match Self::reach(link, &all[current], purpose).await {
                 Ok((connection, is_wanted)) if is_wanted || link.is_watching_for_writable() => {
@@ -73,7 +74,9 @@ impl<DB: Engine> Hosts<DB> {
         if let Some(Ok((connection, is_wanted @ false))) = &mut reached[current] {
             *is_wanted = Self::is_wanted(link, connection).await.unwrap_or(false);
         }
-        let chosen = choose::<DB>(&reached, current);
+        let is_serving =
+            matches!(&reached[current], Some(Err(cause)) if may_be_serving(link, cause, started));
+        let chosen = choose::<DB>(&reached, current, is_serving);
         let result = reached[chosen].take().expect("the survey waits for the current host");
         for (connection, _) in reached.into_iter().flatten().flatten() {
             in_background(hang_up(Box::new(connection)));
@@ -134,12 +137,24 @@ impl<DB: Engine> Hosts<DB> {
     }
 }
 
+/// Whether the current host may be working, though a connect begun at `started` failed. If it is
+/// not, its connections are soon lost or the circuit opens.
+fn may_be_serving(link: &Link, cause: &Cause, started: Millis) -> bool {
+    let has_idle = link.dialer().is_some_and(|pool| pool.status().idle > 0);
+    let has_busy = match cause.kind() {
+        CauseKind::TooManyConnections => return true,
+        CauseKind::TimedOut => link.breaker.0.probes.answered_at() > started,
+        _ => link.in_use.load(Relaxed) > 0,
+    };
+    (has_idle || has_busy) && !link.breaker.is_rejecting()
+}
+
 /// The current host wins every tie, so that two writable servers are never used in turn.
-fn choose<DB: Engine>(reached: &[Option<Reached<DB>>], current: usize) -> usize {
+fn choose<DB: Engine>(reached: &[Option<Reached<DB>>], current: usize, is_serving: bool) -> usize {
     let rank = |index: usize| match &reached[index] {
         Some(Ok((_, true))) => 3,
         // It is there and may well be the primary, so a standby is no better.
-        Some(Err(cause)) if index == current && cause.kind() == CauseKind::TooManyConnections => 2,
+        Some(Err(_)) if index == current && is_serving => 2,
         Some(Ok((_, false))) => 1,
         _ => 0,
     };

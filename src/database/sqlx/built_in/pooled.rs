@@ -23,6 +23,8 @@ use crate::{
     },
 };
 
+const STOP_DIALS: usize = 3;
+
 /// A connection of the built-in pool. Dropping it closes it and frees its slot.
 pub struct Pooled<DB: Engine> {
     pub raw: DB::Connection,
@@ -67,9 +69,8 @@ impl<DB: Engine> Pooled<DB> {
     pub fn go_home(mut self: Box<Self>, link: &Link) {
         self.bar_commits(false);
         self.last_used = coarse_now();
-        let has_slot = lock(&self.slot.0).is_some();
         match self.home.upgrade() {
-            Some(home) if has_slot && self.is_usable(link, self.last_used) => {
+            Some(home) if self.is_usable(link, self.last_used) && home.ensure_slot(&self.slot.0) => {
                 if DB::DIALECT.is_local {
                     // SQLite has no receipt to fetch, and so nothing to gain from a raised count.
                     lower_depth::<DB>(&mut self.raw);
@@ -89,14 +90,14 @@ impl<DB: Engine> Pooled<DB> {
     }
 
     async fn recover(mut self: Box<Self>, trace: Arc<Trace>) {
-        let mut is_clean = timeout(scrub::time_limit(&trace), scrub_sqlx::<DB>(&mut self.raw, &trace)).await;
-        if is_clean.is_err() {
+        let mut is_clean = scrub_sqlx::<DB>(&mut self.raw, &trace, scrub::time_limit(&trace)).await;
+        if is_clean.is_none() {
             self.stop_statement(&trace.link).await;
             if DB::DIALECT.is_local {
-                is_clean = timeout(LOCAL_LIMIT, scrub_sqlx::<DB>(&mut self.raw, &trace)).await;
+                is_clean = scrub_sqlx::<DB>(&mut self.raw, &trace, LOCAL_LIMIT).await;
             }
         }
-        if is_clean == Ok(true) {
+        if is_clean == Some(true) {
             self.go_home(&trace.link);
         }
     }
@@ -113,10 +114,7 @@ impl<DB: Engine> Pooled<DB> {
                 return stop.store(false, Relaxed);
             }
         };
-        let Some(home) = self.home.upgrade().filter(|_| link.breaker.probe_failure().is_none()) else {
-            return;
-        };
-        let Ok(mut line) = home.hosts.connect(link, Purpose::Probe).await else { return };
+        let Some(mut line) = Self::dial_for_stopping(&self.home, link).await else { return };
         // If it cannot be stopped, it runs to its end, as it would without this.
         let _ = timeout(link.patience(), async {
             if let (Ok(Some(kill)), true) = (line.ask(sql).await, selects_sql) {
@@ -125,5 +123,16 @@ impl<DB: Engine> Pooled<DB> {
         })
         .await;
         hang_up(Box::new(line)).await;
+    }
+
+    /// The statements that are to be stopped may well be making the server slow to connect to.
+    async fn dial_for_stopping(home: &Weak<Connections<DB>>, link: &Link) -> Option<DB::Connection> {
+        for _ in 0..STOP_DIALS {
+            let home = home.upgrade().filter(|_| link.breaker.probe_failure().is_none())?;
+            if let Ok(line) = home.hosts.connect(link, Purpose::Probe).await {
+                return Some(line);
+            }
+        }
+        None
     }
 }

@@ -1,0 +1,92 @@
+//! New connections fail while the pooled ones work, so those must be kept and keep serving.
+
+use crate::prelude::*;
+
+on_each!(networked:
+    pooled_connections_keep_serving_when_new_ones_are_refused,
+    one_stuck_checkout_does_not_cost_the_pool_its_working_connections,
+    hanging_connects_do_not_open_the_circuit,
+    connections_that_were_busy_serve_again_while_connects_hang,
+    one_lost_connection_does_not_retire_the_rest
+);
+on_each!(postgres: a_connection_limit_is_named_and_pooled_connections_keep_serving);
+
+async fn a_connection_limit_is_named_and_pooled_connections_keep_serving(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let db = rig.db();
+    db.execute("SELECT 1").await.unwrap();
+    rig.admin.execute(format!("ALTER DATABASE {} CONNECTION LIMIT 0", rig.name)).await.unwrap();
+    assert_eq!(cause_kind(rig.db().execute("SELECT 1").await), CauseKind::TooManyConnections);
+    let replies = join_all([1.5, 0.01, 0.01, 0.01].map(|seconds| db.execute(rig.sleep(seconds)))).await;
+    assert!(replies.iter().all(Result::is_ok), "{replies:?}");
+    assert_eq!(db.opened(), 0);
+}
+
+async fn pooled_connections_keep_serving_when_new_ones_are_refused(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let db = rig.db();
+    join_all((0..2).map(|_| db.execute(rig.sleep(0.1)))).await;
+    rig.proxy().refuse();
+    let mut replies = traffic(100, 5, |_| db.execute(rig.sleep(0.02))).await;
+    assert!(db.breaker.check_health().await.unwrap().is_err());
+    pause(1_500).await;
+    replies.extend(join_all((0..4).map(|_| db.execute(rig.sleep(0.25)))).await);
+    assert!(replies.iter().all(Result::is_ok), "{:?}", replies.iter().find(|reply| reply.is_err()));
+    assert_eq!(db.opened(), 0);
+}
+
+async fn one_stuck_checkout_does_not_cost_the_pool_its_working_connections(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    // PostgreSQL's Sync and MySQL's COM_PING.
+    let ping = if kind.0 == Engine::Postgres { "S\0\0\0\x04" } else { "\x01\0\0\0\x0e" };
+    // Without probes, a ping of this crate's own that times out retires the rest.
+    for probing in [true, kind.1 != Pool::Sqlx] {
+        rig.proxy().heal();
+        let db = rig.db_with(3, Config { probing, ..Config::for_database() });
+        db.fill().await;
+        rig.proxy().refuse();
+        if probing {
+            db.breaker.check_health().await.unwrap().unwrap_err();
+        }
+        pause(600).await;
+        rig.proxy().trap(ping, Trap::Freeze);
+        db.within(15_000).execute("SELECT 1").await.unwrap();
+        eventually("only the mute one is gone", async || db.status().idle == 2).await;
+        assert_eq!(db.opened(), 0);
+    }
+}
+
+async fn hanging_connects_do_not_open_the_circuit(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let db = rig.db_with(4, Config { probe_timeout: Some(ms(1_000)), ..Config::for_database() });
+    db.fill().await;
+    db.time_a_connect().await;
+    rig.proxy().stall();
+    db.execute(rig.sleep(5.5)).await.unwrap();
+    db.execute("SELECT 1").await.unwrap();
+    assert_eq!(db.opened(), 0);
+    assert!(db.breaker.metrics().failed_probes >= 2);
+}
+
+async fn connections_that_were_busy_serve_again_while_connects_hang(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let db = rig.db_with(2, Config::for_database());
+    db.fill().await;
+    db.time_a_connect().await;
+    let busy = join_all((0..2).map(|_| db.execute(rig.sleep(2.5))));
+    rig.proxy().stall();
+    assert!(busy.await.iter().all(Result::is_ok));
+    db.recovers().await;
+}
+
+async fn one_lost_connection_does_not_retire_the_rest(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let db = rig.db_with(4, unhurried(Config::for_database()));
+    db.fill().await;
+    rig.proxy().refuse();
+    db.breaker.check_health().await.unwrap().unwrap_err();
+    rig.proxy().trap("doomed", Trap::LoseReply);
+    assert!(db.execute("SELECT 1 AS doomed").await.unwrap_err().is_outcome_unknown());
+    db.execute("SELECT 1").await.unwrap();
+    assert_eq!(db.opened(), 0);
+}
