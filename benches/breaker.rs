@@ -31,13 +31,21 @@ fn finish<F: Future>(call: Pin<&mut F>) -> F::Output {
     }
 }
 
+fn time(threads: usize, call: &(impl Fn() + Sync)) -> f64 {
+    let runtime = tokio::runtime::Handle::current();
+    nanoseconds(threads, || {
+        let inside = runtime.enter();
+        move || {
+            let _ = &inside;
+            call();
+        }
+    })
+}
+
 fn row(name: &str, ours: impl Fn() + Sync, recloser: impl Fn() + Sync, failsafe: impl Fn() + Sync) {
     for threads in [1, 2] {
-        let times = [
-            nanoseconds(threads, || &ours),
-            nanoseconds(threads, || &recloser),
-            nanoseconds(threads, || &failsafe),
-        ];
+        let times = [time(threads, &ours), time(threads, &recloser), time(threads, &failsafe)];
+        ours();
         let region = Region::new(ALLOCATOR);
         (0..1_000).for_each(|_| ours());
         let (allocations, [ours, recloser, failsafe]) = (region.change().allocations as f64 / 1e3, times);
@@ -50,6 +58,7 @@ fn row(name: &str, ours: impl Fn() + Sync, recloser: impl Fn() + Sync, failsafe:
 
 fn main() {
     let runtime = tokio::runtime::Runtime::new().unwrap();
+    let _inside = runtime.enter();
     let ours = CircuitBreaker::new("bench", CircuitBreakerConfig::default()).unwrap();
     let (recloser, failsafe) = (recloser::Recloser::default(), failsafe::Config::new().build());
     let async_recloser = recloser::AsyncRecloser::from(recloser::Recloser::default());
@@ -74,8 +83,7 @@ fn main() {
         || assert!(finish(pin!(async_failsafe(ready(work())))).is_ok()),
     );
     // Only this crate arms a deadline, so the peers get Tokio's to do the same job.
-    let twice = |call: Pin<&mut dyn Future<Output = bool>>| {
-        let (_inside, mut call) = (runtime.enter(), call);
+    let twice = |mut call: Pin<&mut dyn Future<Output = bool>>| {
         assert!(call.as_mut().now_or_never().is_none() && call.now_or_never().unwrap());
     };
     let limit = std::time::Duration::from_secs(30);

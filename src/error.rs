@@ -20,6 +20,8 @@ pub enum Error<E> {
 /// [`OutcomeUnknown`](Self::OutcomeUnknown) may it have been applied.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
+// With a one-byte tag, a call's result is written a byte or two at a time and then read as words.
+#[repr(u64)]
 pub enum BreakerError {
     /// The circuit is open or out of trial slots. The call did not start.
     #[error(transparent)]

@@ -1,7 +1,12 @@
 //! When to try a call again, and how long to wait first. Generic, database and HTTP calls all
 //! loop over [`Attempts`].
 
-use std::{fmt::Display, future::poll_fn, pin::pin, time::Duration};
+use std::{
+    fmt::Display,
+    future::poll_fn,
+    pin::{Pin, pin},
+    time::Duration,
+};
 
 use tokio::time::{Instant, sleep};
 
@@ -131,11 +136,11 @@ impl<'a> Attempts<'a> {
     pub async fn run<F: Future>(
         &self,
         permit: &mut Permit<&CircuitBreaker>,
-        call: F,
+        mut call: Pin<&mut F>,
     ) -> Result<(F::Output, Duration), BreakerError> {
-        let (mut call, mut timer) = (pin!(call), pin!(Timer::default()));
+        let mut timer = Timer::default();
         let output =
-            poll_fn(|cx| permit.poll_call(cx, call.as_mut(), timer.as_mut(), |_| self.remaining())).await?;
+            poll_fn(|cx| permit.poll_call(cx, call.as_mut(), &mut timer, |_| self.remaining())).await?;
         Ok((output, timer.elapsed()))
     }
 }
@@ -177,7 +182,7 @@ impl Call<'_> {
     ) -> Result<T, Error<E>> {
         let attempts = Attempts::new(self.breaker, self.options);
         let mut permit = attempts.admit(|| self.breaker).await?;
-        let (result, took) = attempts.run(&mut permit, call).await?;
+        let (result, took) = attempts.run(&mut permit, pin!(call)).await?;
         permit.conclude(classify(&result), &result, took);
         result.map_err(Error::Call)
     }
@@ -203,7 +208,7 @@ impl Call<'_> {
         let mut attempts = Attempts::new(self.breaker, self.options);
         let mut permit = attempts.admit(|| self.breaker).await?;
         loop {
-            let (result, took) = attempts.run(&mut permit, call()).await?;
+            let (result, took) = attempts.run(&mut permit, pin!(call())).await?;
             let outcome = classify(&result);
             permit.conclude(outcome, &result, took);
             drop(permit);

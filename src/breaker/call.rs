@@ -6,43 +6,36 @@ use std::{
 };
 
 use pin_project_lite::pin_project;
-use tokio::time::{Instant, Sleep};
+use tokio::time::Instant;
 
-use super::{CircuitBreaker, Permit};
+use super::{Alarm, CircuitBreaker, Permit};
 use crate::{
     cause::{Cause, CauseKind},
     circuit::Outcome,
     error::{BreakerError, Error},
 };
 
-pin_project! {
-    /// Times a call and ends it at its deadline. It starts when the call first waits, so a call
-    /// that never does pays for neither the clock nor a timer.
-    #[derive(Debug, Default)]
-    pub(crate) struct Timer {
-        started: Option<Instant>,
-        #[pin]
-        expiry: Option<Sleep>,
-    }
+/// Times a call and ends it at its deadline. It starts when the call first waits, so a call that
+/// never does pays for neither the clock nor an alarm.
+#[derive(Debug, Default)]
+pub(crate) struct Timer {
+    started: Option<Instant>,
+    expiry: Alarm,
 }
 
 impl Timer {
     /// To be called each time the call is pending; ready once `limit` has passed.
     pub fn poll_expired(
-        self: Pin<&mut Self>,
+        &mut self,
         cx: &mut Context<'_>,
         limit: impl FnOnce() -> Option<Duration>,
     ) -> Poll<Cause> {
-        let mut this = self.project();
-        let started = *this.started.get_or_insert_with(|| {
+        let started = *self.started.get_or_insert_with(|| {
             let now = Instant::now();
-            this.expiry.set(limit().and_then(|limit| now.checked_add(limit)).map(tokio::time::sleep_until));
+            self.expiry = limit().and_then(|limit| now.checked_add(limit)).map(Alarm::at).unwrap_or_default();
             now
         });
-        match this.expiry.as_pin_mut() {
-            Some(expiry) => expiry.poll(cx).map(|()| Cause::timed_out("the call", started.elapsed())),
-            None => Poll::Pending,
-        }
+        self.expiry.poll(cx).map(|()| Cause::timed_out("the call", started.elapsed()))
     }
 
     #[inline]
@@ -63,13 +56,13 @@ impl<B: AsRef<CircuitBreaker>> Permit<B> {
         &mut self,
         cx: &mut Context<'_>,
         call: Pin<&mut F>,
-        mut timer: Pin<&mut Timer>,
+        timer: &mut Timer,
         limit: impl FnOnce(&CircuitBreaker) -> Option<Duration>,
     ) -> Poll<Result<F::Output, BreakerError>> {
         if let Poll::Ready(output) = call.poll(cx) {
             return Poll::Ready(Ok(output));
         }
-        timer.as_mut().poll_expired(cx, || limit(self.breaker())).map(|cause| {
+        timer.poll_expired(cx, || limit(self.breaker())).map(|cause| {
             self.fail(cause.clone(), timer.elapsed());
             Err(BreakerError::OutcomeUnknown(cause))
         })
@@ -102,7 +95,6 @@ pin_project! {
         classify: Option<C>,
         #[pin]
         call: F,
-        #[pin]
         timer: Timer,
     }
 }
@@ -114,16 +106,14 @@ where
 {
     type Output = Result<T, Error<E>>;
 
-    #[inline]
+    #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut this = self.project();
+        let this = self.project();
         let mut permit = match this.waiting.take() {
             Some(permit) => permit,
             None => this.breaker.admit()?,
         };
-        let Poll::Ready(result) =
-            permit.poll_call(cx, this.call, this.timer.as_mut(), |b| b.0.hot.deadline())?
-        else {
+        let Poll::Ready(result) = permit.poll_call(cx, this.call, this.timer, |b| b.0.hot.deadline())? else {
             *this.waiting = Some(permit);
             return Poll::Pending;
         };
@@ -179,8 +169,12 @@ impl CircuitBreaker {
         let started = self.0.clock.recent();
         let result = call();
         let ended = self.0.clock.recent();
-        let took = if ended > started { Duration::from_millis(ended - started) } else { Duration::ZERO };
-        permit.conclude(classify(&result), &result, took);
+        match classify(&result) {
+            Outcome::Success if ended == started => permit.succeed_at(ended, Duration::ZERO),
+            outcome => {
+                permit.conclude(outcome, &result, Duration::from_millis(ended.saturating_sub(started)))
+            }
+        }
         result.map_err(Error::Call)
     }
 }

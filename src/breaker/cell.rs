@@ -41,6 +41,11 @@ word!(AtomicU64);
 pub(crate) struct CircuitCell<W = AtomicU64>(W);
 
 impl<W: Word> CircuitCell<W> {
+    #[inline(always)]
+    pub fn packed(&self) -> u64 {
+        self.0.get()
+    }
+
     #[inline]
     pub fn load(&self) -> Circuit {
         Circuit::unpack(self.0.get())

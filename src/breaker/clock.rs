@@ -30,7 +30,15 @@ impl Clock {
     /// Like `now`, but it may lag by a few milliseconds.
     #[inline]
     pub(super) fn recent(&self) -> Millis {
-        if self.0.is_none() { super::ticker::recent() } else { self.now() }
+        match &self.0 {
+            None => super::ticker::recent(),
+            Some(_) => self.injected(),
+        }
+    }
+
+    #[cold]
+    fn injected(&self) -> Millis {
+        self.now()
     }
 }
 

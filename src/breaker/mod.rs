@@ -1,5 +1,6 @@
 //! The live handle around the rules in `circuit`.
 
+mod alarm;
 mod budget;
 mod call;
 mod cell;
@@ -30,6 +31,7 @@ use arc_swap::ArcSwap;
 use crossbeam_utils::CachePadded;
 
 pub(crate) use self::{
+    alarm::Alarm,
     call::{Timer, any_error_fails},
     clock::{coarse_now, jittered},
     waiting::Waiting,

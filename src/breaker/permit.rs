@@ -41,16 +41,17 @@ impl<B: AsRef<CircuitBreaker>> Permit<B> {
     #[inline(always)]
     pub(crate) fn request(breaker: B) -> Result<Self, BreakerError> {
         let handle = breaker.as_ref();
-        let circuit = handle.circuit();
-        let is_routine = circuit.state() == CircuitState::Closed
-            && handle.0.mode.is_automatic()
-            && handle.0.hot.concurrency_limit().is_none();
-        let (generation, role, limited) = if is_routine {
-            (circuit.generation(), Role::Call, false)
-        } else {
-            handle.admit_with_care(circuit)?
-        };
-        Ok(Self { breaker, generation, role, limited, recorded: false })
+        match Circuit::closed_generation(handle.0.circuit.packed()) {
+            Some(generation)
+                if handle.0.mode.is_automatic() && handle.0.hot.concurrency_limit().is_none() =>
+            {
+                Ok(Self { breaker, generation, role: Role::Call, limited: false, recorded: false })
+            }
+            _ => {
+                let (generation, role, limited) = handle.admit_with_care()?;
+                Ok(Self { breaker, generation, role, limited, recorded: false })
+            }
+        }
     }
 
     /// Reports that the dependency answered.
@@ -70,14 +71,17 @@ impl<B: AsRef<CircuitBreaker>> Permit<B> {
 
     #[inline(always)]
     pub(crate) fn succeed(&mut self, took: Duration) {
+        self.succeed_at(self.breaker().0.clock.recent(), took);
+    }
+
+    #[inline(always)]
+    pub(super) fn succeed_at(&mut self, now: Millis, took: Duration) {
         self.recorded = true;
         let breaker = self.breaker.as_ref();
-        let circuit = breaker.circuit();
         let routine = self.role == Role::Call
-            && circuit.generation() == self.generation
-            && circuit.streak() == 0
+            && Circuit::is_calm(breaker.0.circuit.packed(), self.generation)
             && !breaker.0.hot.is_slow(took)
-            && breaker.0.clock.recent() < breaker.0.next_window_check.load(Relaxed);
+            && now < breaker.0.next_window_check.load(Relaxed);
         if routine {
             breaker.0.counters.bump(Frequent::Success);
             breaker.0.telemetry.call(Outcome::Success, took);
@@ -157,7 +161,8 @@ impl CircuitBreaker {
     }
 
     /// The last value says whether the call takes a place under the concurrency limit.
-    fn admit_with_care(&self, circuit: Circuit) -> Result<(Generation, Role, bool), BreakerError> {
+    fn admit_with_care(&self) -> Result<(Generation, Role, bool), BreakerError> {
+        let circuit = self.circuit();
         let remaining = circuit.remaining_of(self.0.hot.recovery_timeout(), self.0.clock.recent());
         if remaining > 0 && self.0.mode.is_automatic() {
             return Err(BreakerError::Rejected(self.reject_open(circuit, remaining)));

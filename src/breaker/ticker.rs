@@ -47,6 +47,7 @@ pub(super) fn recent() -> Millis {
     }
 }
 
+#[cold]
 #[inline(never)]
 fn read_and_count() -> Millis {
     thread_local!(static READS: Cell<(Millis, u32)> = const { Cell::new((0, 0)) });

@@ -9,7 +9,7 @@ const MAX_PROBATION: Millis = 2_000;
 /// When calls have no deadline, trials are written off after this long.
 const TRIAL_PATIENCE: Millis = 30_000;
 
-const GENERATION_MASK: u16 = (1 << 14) - 1;
+const GENERATION_MASK: u32 = (1 << 14) - 1;
 /// Times are kept modulo 74 hours, which covers the longest timeout plus the longest deadline.
 const TIME_MASK: u64 = (1 << 28) - 1;
 /// A thread may read the clock and then see a change that another made up to this much later.
@@ -78,9 +78,14 @@ pub enum Reason {
 
 /// Counts transitions, so that an outcome can be matched to the state that admitted its call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Generation(u16);
+pub(crate) struct Generation(u32);
 
 impl Generation {
+    #[inline(always)]
+    fn in_word(word: u64) -> Self {
+        Self((word >> 18) as u32 & GENERATION_MASK)
+    }
+
     pub fn next(self) -> Self {
         Self((self.0 + 1) & GENERATION_MASK)
     }
@@ -151,10 +156,22 @@ impl Circuit {
         };
         Self {
             phase,
-            generation: Generation((word >> 18) as u16 & GENERATION_MASK),
+            generation: Generation::in_word(word),
             relapses: (word >> 32) as u8 & 0xf,
             since: (word >> 36) as u32,
         }
+    }
+
+    /// The generation of a packed circuit that is closed. Unpacking it all would cost a third of a call.
+    #[inline(always)]
+    pub fn closed_generation(word: u64) -> Option<Generation> {
+        (word & 3 == 0).then_some(Generation::in_word(word))
+    }
+
+    /// Whether a packed circuit is closed in `generation`, with no failure since the last success.
+    #[inline(always)]
+    pub fn is_calm(word: u64, generation: Generation) -> bool {
+        word as u32 & !(1 << 17) == generation.0 << 18
     }
 
     #[inline]

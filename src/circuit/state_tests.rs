@@ -94,6 +94,9 @@ proptest! {
                 Action::Reset => circuit.reset(now),
             };
             prop_assert_eq!(Circuit::unpack(next.pack()), next);
+            let closed = (next.state() == CircuitState::Closed).then_some(next.generation);
+            prop_assert_eq!(Circuit::closed_generation(next.pack()), closed);
+            prop_assert_eq!(Circuit::is_calm(next.pack(), before.generation), closed == Some(before.generation) && next.streak() == 0);
             prop_assert_eq!(reason.is_some(), next.generation != before.generation);
             if reason.is_some() {
                 (streak, successes, entered) = (0, 0, now);

@@ -1,6 +1,7 @@
 //! One database call from admission to result, with its retries.
 
 use std::{
+    pin::pin,
     sync::{Arc, atomic::Ordering::Relaxed},
     time::Duration,
 };
@@ -165,15 +166,17 @@ impl<'a, P: Source> Run<'a, P> {
         if intent == Intent::Read {
             trace.mark(Seen::REFUSE_WRITES);
         }
-        let body = async {
-            let result = work(&mut connection).await;
-            if result.as_ref().is_err_and(|error| !explains(&connection, error)) {
-                ping(&mut connection).await;
-            }
-            trace.mark(Seen::RETURNED);
-            result
+        let ended = {
+            let body = pin!(async {
+                let result = work(&mut connection).await;
+                if result.as_ref().is_err_and(|error| !explains(&connection, error)) {
+                    Box::pin(ping(&mut connection)).await;
+                }
+                trace.mark(Seen::RETURNED);
+                result
+            });
+            Watch::new(link, self.attempts.deadline).supervise(&trace, self.limit, body).await
         };
-        let ended = Watch::new(link, self.attempts.deadline).supervise(&trace, self.limit, body).await;
         if ended.is_err() {
             Box::pin(acquit_if_idle(&mut connection, self.limit)).await;
         }
@@ -227,35 +230,37 @@ impl<P: Source<Connection: SqlSession>> Run<'_, P> {
         let takes_baseline = dialect.commits_implicitly
             && !options.read_only
             && link.baselines.is_due(self.pool.status().max_size);
-        let body = async {
-            let driver = |error| Error::Call(E::from(error));
-            if takes_baseline {
-                unseen::take_baseline(&mut connection).await.map_err(driver)?;
-            }
-            let (first, last) = options.receipt_queries(dialect);
-            let statement = (dialect.begin)(options.isolation, options.read_only);
-            receipt = transaction::begin(&mut connection, &statement, options.read_only, first)
-                .await
-                .map_err(driver)?;
-            match work(&mut connection).await {
-                Ok(output) => value = Some(output),
-                Err(error) => {
-                    explains(&connection, &error);
-                    // It also shows whether the connection is lost; that is noted in the trace.
-                    let _ = transaction::rollback(&mut connection).await;
-                    return Err(Error::Call(error));
+        let ended = {
+            let body = pin!(async {
+                let driver = |error| Error::Call(E::from(error));
+                if takes_baseline {
+                    unseen::take_baseline(&mut connection).await.map_err(driver)?;
                 }
-            }
-            if let Some(query) = last.filter(|_| !trace.saw(Seen::ERROR)) {
-                // If this fails, so does the commit, which says why.
-                receipt = connection.control(query).await.ok().flatten();
-            }
-            transaction::commit(&mut connection).await.map_err(|failure| match failure {
-                NotCommitted::Declined(error) => driver(error),
-                NotCommitted::Other(error) => error.into(),
-            })
+                let (first, last) = options.receipt_queries(dialect);
+                let statement = (dialect.begin)(options.isolation, options.read_only);
+                receipt = transaction::begin(&mut connection, &statement, options.read_only, first)
+                    .await
+                    .map_err(driver)?;
+                match work(&mut connection).await {
+                    Ok(output) => value = Some(output),
+                    Err(error) => {
+                        explains(&connection, &error);
+                        // It also shows whether the connection is lost; that is noted in the trace.
+                        let _ = transaction::rollback(&mut connection).await;
+                        return Err(Error::Call(error));
+                    }
+                }
+                if let Some(query) = last.filter(|_| !trace.saw(Seen::ERROR)) {
+                    // If this fails, so does the commit, which says why.
+                    receipt = connection.control(query).await.ok().flatten();
+                }
+                transaction::commit(&mut connection).await.map_err(|failure| match failure {
+                    NotCommitted::Declined(error) => driver(error),
+                    NotCommitted::Other(error) => error.into(),
+                })
+            });
+            Watch::new(link, self.attempts.deadline).supervise(&trace, self.limit, body).await
         };
-        let ended = Watch::new(link, self.attempts.deadline).supervise(&trace, self.limit, body).await;
         if ended.is_err() {
             Box::pin(acquit_if_idle(&mut connection, self.limit)).await;
         }

@@ -3,19 +3,19 @@
 
 use std::{
     future::poll_fn,
-    pin::{Pin, pin},
+    pin::Pin,
     task::{Context, Poll, ready},
     time::Duration,
 };
 
-use tokio::time::{Instant, Sleep, sleep_until};
+use tokio::time::Instant;
 
 use super::{
     link::Link,
     trace::{Seen, Trace, Verdict},
 };
 use crate::{
-    breaker::{Degradation, lock},
+    breaker::{Alarm, Degradation, lock},
     cause::{Cause, CauseKind},
     circuit::{Millis, millis},
 };
@@ -37,14 +37,14 @@ pub enum Tick {
 pub struct Watch<'a> {
     link: &'a Link,
     deadline: Option<Instant>,
-    timer: Option<Pin<Box<Sleep>>>,
+    alarm: Alarm,
     /// When the present wait began, if the call is waiting.
     waiting_since: Option<Millis>,
 }
 
 impl<'a> Watch<'a> {
     pub fn new(link: &'a Link, deadline: Option<Instant>) -> Self {
-        Self { link, deadline, timer: None, waiting_since: None }
+        Self { link, deadline, alarm: Alarm::default(), waiting_since: None }
     }
 
     #[inline]
@@ -69,13 +69,15 @@ impl<'a> Watch<'a> {
             deadline.map_or(tick, |deadline| deadline.min(tick))
         };
         self.waiting_since.get_or_insert_with(|| self.link.breaker.now());
-        // A timer left from an earlier wait only brings one early look.
-        let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(next(self.deadline))));
-        ready!(timer.as_mut().poll(cx));
+        // An alarm left from an earlier wait only brings one early look.
+        if !self.alarm.is_set() {
+            self.alarm.set(next(self.deadline));
+        }
+        ready!(self.alarm.poll(cx));
         if self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
             return Poll::Ready(Tick::Deadline);
         }
-        timer.as_mut().reset(next(self.deadline));
+        self.alarm.set(next(self.deadline));
         Poll::Ready(Tick::Look)
     }
 
@@ -166,9 +168,8 @@ impl<'a> Watch<'a> {
         mut self,
         trace: &Trace,
         limit: Option<Duration>,
-        work: F,
+        mut work: Pin<&mut F>,
     ) -> Result<F::Output, Cause> {
-        let mut work = pin!(work);
         poll_fn(|cx| match work.as_mut().poll(cx) {
             Poll::Ready(output) => {
                 self.end_wait();

@@ -1,5 +1,6 @@
 use std::{
     convert::Infallible,
+    pin::pin,
     time::{Duration, SystemTime},
 };
 
@@ -131,7 +132,7 @@ impl HttpClientCircuitBreaker {
         let mut maybe_applied = false;
         loop {
             let spare = request.try_clone();
-            let (result, took) = match attempts.run(&mut permit, transport.send(request)).await {
+            let (result, took) = match attempts.run(&mut permit, pin!(transport.send(request))).await {
                 Err(BreakerError::OutcomeUnknown(cause)) => {
                     return Err(unanswered(&method, cause).into());
                 }

@@ -76,7 +76,6 @@ pin_project! {
         upload: Upload,
         #[pin]
         stage: Stage<S, B>,
-        #[pin]
         timer: Timer,
     }
 }
@@ -115,7 +114,7 @@ impl<S: Service<Request<B>, Response: IntoResponse>, B> Future for ResponseFutur
             if permit.is_trial() && this.upload.poll_stalled(cx).is_ready() {
                 permit.lend_slot();
             }
-            let cause = ready!(this.timer.as_mut().poll_expired(cx, || permit.breaker().0.hot.deadline()));
+            let cause = ready!(this.timer.poll_expired(cx, || permit.breaker().0.hot.deadline()));
             let has_started = matches!(*this.stage, Stage::Called { .. });
             let took = this.timer.elapsed();
             if !(has_started && this.upload.excuses_timeout(took)) {

@@ -13,9 +13,12 @@ use axum::{
     http::Request,
 };
 use http_body::{Frame, SizeHint};
-use tokio::time::{Instant, Sleep, sleep};
+use tokio::time::Instant;
 
-use crate::{breaker::lock, error::BoxError};
+use crate::{
+    breaker::{Alarm, lock},
+    error::BoxError,
+};
 
 /// How long a client may keep a trial waiting before another request gets its slot.
 const GRACE: Duration = Duration::from_millis(250);
@@ -33,7 +36,7 @@ pub struct Upload {
     client: Option<Arc<Mutex<Client>>>,
     /// It may have a body, of a type that cannot be watched.
     is_opaque: bool,
-    grace: Option<Pin<Box<Sleep>>>,
+    grace: Option<Alarm>,
 }
 
 impl Upload {
@@ -75,7 +78,7 @@ impl Upload {
         if self.client() != Client::Awaited {
             return Poll::Pending;
         }
-        self.grace.get_or_insert_with(|| Box::pin(sleep(GRACE))).as_mut().poll(cx)
+        self.grace.get_or_insert_with(|| Alarm::at(Instant::now() + GRACE)).poll(cx)
     }
 }
 

@@ -104,7 +104,7 @@ where
             Object::metrics(&object).recycle_count == 0 || link.last_used.is_recent(Object::id(&object));
         let mut connection =
             session(Lease { object: Some(object), trace: Trace::new(link, link.epoch(), None) });
-        if is_trusted || passes_check(&mut connection).await {
+        if is_trusted || Box::pin(passes_check(&mut connection)).await {
             return Ok(connection);
         }
     }

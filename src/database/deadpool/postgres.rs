@@ -149,7 +149,7 @@ impl PgClient {
         sql: &(impl Sql + ?Sized),
         parameters: Parameters<'_>,
     ) -> Result<Vec<Row>, Error> {
-        self.run(sql, self.0.object().query(sql, parameters)).await
+        self.run(sql, || self.0.object().query(sql, parameters)).await
     }
 
     /// As `Client::query_one`.
@@ -158,7 +158,7 @@ impl PgClient {
         sql: &(impl Sql + ?Sized),
         parameters: Parameters<'_>,
     ) -> Result<Row, Error> {
-        self.run(sql, self.0.object().query_one(sql, parameters)).await
+        self.run(sql, || self.0.object().query_one(sql, parameters)).await
     }
 
     /// As `Client::query_opt`.
@@ -167,47 +167,49 @@ impl PgClient {
         sql: &(impl Sql + ?Sized),
         parameters: Parameters<'_>,
     ) -> Result<Option<Row>, Error> {
-        self.run(sql, self.0.object().query_opt(sql, parameters)).await
+        self.run(sql, || self.0.object().query_opt(sql, parameters)).await
     }
 
     /// As `Client::execute`.
     pub async fn execute(&self, sql: &(impl Sql + ?Sized), parameters: Parameters<'_>) -> Result<u64, Error> {
-        self.run(sql, self.0.object().execute(sql, parameters)).await
+        self.run(sql, || self.0.object().execute(sql, parameters)).await
     }
 
     /// As `Client::batch_execute`.
     pub async fn batch_execute(&self, sql: &str) -> Result<(), Error> {
-        self.run(sql, self.0.object().batch_execute(sql)).await
+        self.run(sql, || self.0.object().batch_execute(sql)).await
     }
 
     /// As `Client::simple_query`.
     pub async fn simple_query(&self, sql: &str) -> Result<Vec<SimpleQueryMessage>, Error> {
-        self.run(sql, self.0.object().simple_query(sql)).await
+        self.run(sql, || self.0.object().simple_query(sql)).await
     }
 
     /// As `Client::prepare_cached`. The caches are cleared when a migration outdates them.
     pub async fn prepare_cached(&self, sql: &str) -> Result<Statement, Error> {
         // A statement does not show its text, so what it may do is noted now.
         self.0.trace.expect(Effects::of(sql), false);
-        self.watch(Effects::empty(), self.0.object().prepare_cached(sql)).await
+        self.watch(Effects::empty(), || self.0.object().prepare_cached(sql)).await
     }
 
-    fn run<T>(
+    fn run<T, F: Future<Output = Result<T, Error>>>(
         &self,
         sql: &(impl Sql + ?Sized),
-        work: impl Future<Output = Result<T, Error>>,
+        start: impl FnOnce() -> F,
     ) -> impl Future<Output = Result<T, Error>> {
-        self.watch(sql.text().map(Effects::of).unwrap_or_default(), work)
+        self.watch(sql.text().map(Effects::of).unwrap_or_default(), start)
     }
 
-    async fn watch<T>(
+    /// The future is made here, since one that is passed in is stored twice.
+    async fn watch<T, F: Future<Output = Result<T, Error>>>(
         &self,
         effects: Effects,
-        work: impl Future<Output = Result<T, Error>>,
+        start: impl FnOnce() -> F,
     ) -> Result<T, Error> {
         let trace = &self.0.trace;
         trace.start(effects, false);
-        work.await
+        start()
+            .await
             .inspect(|_| trace.finish(effects))
             .inspect_err(|error| trace.finish_with(fault(error), error))
     }
@@ -262,7 +264,7 @@ impl SqlSession for PgClient {
     const DIALECT: &'static Dialect = &postgres::DIALECT;
 
     async fn control(&mut self, sql: &str) -> Result<Option<String>, Error> {
-        Ok(last_value(&self.watch(Effects::empty(), self.0.object().simple_query(sql)).await?))
+        Ok(last_value(&self.watch(Effects::empty(), || self.0.object().simple_query(sql)).await?))
     }
 }
 

@@ -1,6 +1,6 @@
 //! The application's own `sqlx::Pool`.
 
-use std::{sync::Arc, time::Duration};
+use std::{future::poll_fn, pin::pin, sync::Arc, task::Poll, time::Duration};
 
 use async_trait::async_trait;
 use futures_util::{FutureExt, future::BoxFuture};
@@ -13,6 +13,7 @@ use super::{
     driver::{Engine, Options, refusal},
 };
 use crate::{
+    breaker::Alarm,
     cause::{Cause, CauseKind},
     database::{
         checkout::any_answers,
@@ -131,7 +132,7 @@ pub async fn scrub_sqlx<DB: Engine>(
         return timeout(limit, work).await.ok();
     }
     let limit = trace.link.breaker.settings().deadline.unwrap_or(LOCAL_LIMIT).max(limit);
-    Watch::new(&trace.link, Some(Instant::now() + limit)).supervise(trace, Some(limit), work).await.ok()
+    Watch::new(&trace.link, Some(Instant::now() + limit)).supervise(trace, Some(limit), pin!(work)).await.ok()
 }
 
 pub fn release<DB: Engine>(connection: PoolConnection<DB>, trace: Arc<Trace>) {
@@ -150,12 +151,17 @@ pub fn release<DB: Engine>(connection: PoolConnection<DB>, trace: Arc<Trace>) {
         }
         lower_depth::<DB>(raw);
         // Left to itself, sqlx pings here with no time limit, and a mute socket keeps its slot.
-        let returning = raw.return_to_pool();
+        let mut returning = pin!(raw.return_to_pool());
         drop(connection.0.take());
         if DB::DIALECT.is_local {
             return returning.await;
         }
-        let has_returned = timeout(2 * trace.link.patience(), returning).await.is_ok();
+        let mut alarm = Alarm::at(Instant::now() + 2 * trace.link.patience());
+        let has_returned = poll_fn(|cx| match returning.as_mut().poll(cx) {
+            Poll::Ready(()) => Poll::Ready(true),
+            Poll::Pending => alarm.poll(cx).map(|()| false),
+        })
+        .await;
         // The rest were retired during that ping, and the pool cannot tell this one from new ones.
         if has_returned
             && is_retired(&trace)

@@ -103,7 +103,7 @@ impl<'c, DB: Engine> Acquire<'c> for &'_ GuardedPool<DB> {
             let Lease::User(connection) = connection.into_lease() else {
                 unreachable!("it is from an sqlx pool")
             };
-            let begin = sqlx::Transaction::begin(connection, None);
+            let begin = std::pin::pin!(sqlx::Transaction::begin(connection, None));
             let begun = Watch::new(link, run.attempts.deadline).supervise(&trace, run.limit, begin).await;
             begun.map_err(BreakerError::Unavailable)?.inspect(|_| permit.succeed(Duration::ZERO))
         })
