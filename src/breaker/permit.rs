@@ -3,7 +3,7 @@ use std::{fmt, sync::atomic::Ordering::Relaxed, time::Duration};
 use super::{CircuitBreaker, Degradation, Mode, counters::Frequent, lock, prober::LONGEST_GAP};
 use crate::{
     cause::{Cause, CauseKind},
-    circuit::{Admission, Circuit, CircuitState, Generation, Millis, Outcome, millis},
+    circuit::{Admission, Circuit, Generation, Millis, Outcome, millis},
     error::{BreakerError, Code, Rejection, Saturation},
 };
 
@@ -265,7 +265,8 @@ impl CircuitBreaker {
     #[cfg(feature = "_sqlx")]
     pub(crate) fn permit_unasked(&self) -> Permit<&Self> {
         let circuit = self.circuit();
-        let role = if circuit.state() == CircuitState::Closed { Role::Call } else { Role::Bystander };
+        let is_closed = circuit.state() == crate::CircuitState::Closed;
+        let role = if is_closed { Role::Call } else { Role::Bystander };
         Permit { breaker: self, generation: circuit.generation(), role, limited: false, recorded: false }
     }
 
