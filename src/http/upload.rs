@@ -4,7 +4,7 @@ use std::{
     any::Any,
     pin::Pin,
     sync::{Arc, Mutex},
-    task::{Context, Poll},
+    task::{Context, Poll, Wake, Waker, ready},
     time::Duration,
 };
 
@@ -12,6 +12,7 @@ use axum::{
     body::{Body, Bytes, HttpBody},
     http::Request,
 };
+use futures_util::task::AtomicWaker;
 use http_body::{Frame, SizeHint};
 use tokio::time::Instant;
 
@@ -31,9 +32,33 @@ enum Client {
     AwaitedUntil(Instant),
 }
 
+/// Stands between the body and its reader's waker. A reader need not poll again when more comes,
+/// as when it has gone to work on what it had, so the wake-up itself has to end the wait.
+#[derive(Default)]
+struct Wait {
+    client: Mutex<Client>,
+    reader: AtomicWaker,
+}
+
+impl Wait {
+    fn end(&self) {
+        let mut client = lock(&self.client);
+        if *client == Client::Awaited {
+            *client = Client::AwaitedUntil(Instant::now());
+        }
+    }
+}
+
+impl Wake for Wait {
+    fn wake(self: Arc<Self>) {
+        self.end();
+        self.reader.wake();
+    }
+}
+
 /// What is known of a request's body.
 pub struct Upload {
-    client: Option<Arc<Mutex<Client>>>,
+    wait: Option<Arc<Wait>>,
     /// It may have a body, of a type that cannot be watched.
     is_opaque: bool,
     grace: Option<Alarm>,
@@ -45,17 +70,18 @@ impl Upload {
         let may_have_body = !request.method().is_safe();
         let body = (request.body_mut() as &mut dyn Any).downcast_mut::<Body>();
         let is_opaque = may_have_body && body.is_none();
-        let client = body.filter(|body| !body.is_end_stream()).map(|body| {
-            let client = Arc::<Mutex<Client>>::default();
-            *body = Body::new(Watched { body: std::mem::take(body), client: client.clone() });
-            client
+        let wait = body.filter(|body| !body.is_end_stream()).map(|body| {
+            let wait = Arc::<Wait>::default();
+            let waker = wait.clone().into();
+            *body = Body::new(Watched { body: std::mem::take(body), wait: wait.clone(), waker });
+            wait
         });
-        Self { client, is_opaque, grace: None }
+        Self { wait, is_opaque, grace: None }
     }
 
     #[inline]
     fn client(&self) -> Client {
-        self.client.as_ref().map_or(Client::NeverAwaited, |client| *lock(client))
+        self.wait.as_ref().map_or(Client::NeverAwaited, |wait| *lock(&wait.client))
     }
 
     /// The part of `elapsed` since the service last had to wait for the client.
@@ -75,16 +101,28 @@ impl Upload {
 
     /// Ready once the client is found to be holding the request up.
     pub fn poll_stalled(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        if self.client() != Client::Awaited {
-            return Poll::Pending;
+        // Another task may be reading the body, and nothing wakes this one when that starts to wait.
+        while self.wait.is_some() {
+            ready!(self.grace.get_or_insert_with(|| Alarm::at(Instant::now() + GRACE)).poll(cx));
+            if self.client() == Client::Awaited {
+                return Poll::Ready(());
+            }
+            self.grace = None;
         }
-        self.grace.get_or_insert_with(|| Alarm::at(Instant::now() + GRACE)).poll(cx)
+        Poll::Pending
     }
 }
 
 struct Watched {
     body: Body,
-    client: Arc<Mutex<Client>>,
+    wait: Arc<Wait>,
+    waker: Waker,
+}
+
+impl Drop for Watched {
+    fn drop(&mut self) {
+        self.wait.end();
+    }
 }
 
 impl HttpBody for Watched {
@@ -95,15 +133,17 @@ impl HttpBody for Watched {
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
-        // The new `Body` wraps it again, and axum looks only two layers deep for a size limit's error.
-        let frame = Pin::new(&mut self.body).poll_frame(cx).map_err(axum::Error::into_inner);
-        let mut client = lock(&self.client);
-        if frame.is_pending() {
-            *client = Client::Awaited;
-        } else if *client == Client::Awaited {
-            *client = Client::AwaitedUntil(Instant::now());
+        let Self { body, wait, waker } = &mut *self;
+        wait.reader.register(cx.waker());
+        // Set ahead of the poll, since the wake-up may come before that returns.
+        let before = std::mem::replace(&mut *lock(&wait.client), Client::Awaited);
+        let frame = ready!(Pin::new(body).poll_frame(&mut Context::from_waker(waker)));
+        match before {
+            Client::Awaited => wait.end(),
+            _ => *lock(&wait.client) = before,
         }
-        frame
+        // The new `Body` wraps it again, and axum looks only two layers deep for a size limit's error.
+        Poll::Ready(frame).map_err(axum::Error::into_inner)
     }
 
     fn is_end_stream(&self) -> bool {

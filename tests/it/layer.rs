@@ -11,8 +11,9 @@ use axum::{
     body::{Body, Bytes},
     extract::Path,
     http::{Request, StatusCode},
-    routing::{get, post},
+    routing::{MethodRouter, get, post},
 };
+use futures_util::{FutureExt, StreamExt};
 use tower::{Layer, Service, ServiceBuilder, ServiceExt};
 
 use crate::prelude::*;
@@ -144,7 +145,11 @@ async fn a_body_that_cannot_be_watched_excuses_a_timeout() {
 
 /// Posts a body that takes `upload` ms to arrive, to a handler that then takes `work` ms.
 async fn post_slowly(breaker: CircuitBreaker, upload: u64, work: u64) -> StatusCode {
-    let router = Router::new().route("/", post(async move |_: Bytes| pause(work).await));
+    post_slowly_to(post(async move |_: Bytes| pause(work).await), breaker, upload).await
+}
+
+async fn post_slowly_to(handler: MethodRouter, breaker: CircuitBreaker, upload: u64) -> StatusCode {
+    let router = Router::new().route("/", handler);
     let body = futures_util::stream::once(async move {
         pause(upload).await;
         Ok::<_, Infallible>("late")
@@ -168,13 +173,35 @@ async fn a_slow_client_is_told_from_a_slow_handler() {
     assert_eq!(breaker.state(), Open);
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_handler_that_hangs_with_its_body_half_read_is_to_blame() {
+    for (upload, keeps_body) in [(10, true), (60_000, false)] {
+        let breaker = CircuitBreaker::new("api", Config::for_database()).unwrap();
+        // Like a multipart reader, which takes what has come and goes to work on it.
+        let handler = post(async move |body: Body| {
+            let mut chunks = body.into_data_stream();
+            assert!(futures_util::poll!(chunks.next()).is_pending());
+            let _kept = keeps_body.then_some(chunks);
+            pause(60_000).await;
+        });
+        assert_eq!(post_slowly_to(handler, breaker.clone(), upload).await, 504);
+        assert_eq!(breaker.metrics().failures, 1, "keeps_body: {keeps_body}");
+    }
+}
+
 #[tokio::test]
 async fn stalled_uploads_do_not_keep_a_route_half_open() {
+    closes_despite_stalled_uploads(post(async |_: Bytes| ())).await;
+    let forwards = |body: Body| tokio::spawn(body.into_data_stream().count()).map(drop);
+    closes_despite_stalled_uploads(post(forwards)).await;
+}
+
+async fn closes_despite_stalled_uploads(handler: MethodRouter) {
     let breaker =
         CircuitBreaker::new("api", Config { recovery_timeout: ms(1), ..Config::default() }).unwrap();
     (0..5).for_each(|_| breaker.admit().unwrap().failure("down"));
     eventually("it is half-open", async || breaker.state() == HalfOpen).await;
-    let stalled = [(); 3].map(|()| tokio::spawn(post_slowly(breaker.clone(), 60_000, 0)));
+    let stalled = [(); 3].map(|()| tokio::spawn(post_slowly_to(handler.clone(), breaker.clone(), 60_000)));
     tokio::task::yield_now().await;
     assert_eq!(post_slowly(breaker.clone(), 0, 0).await, 503);
     // These lend their slots too, and count all the same.
