@@ -11,10 +11,11 @@ use std::{
 use tokio::time::{Instant, sleep};
 
 use super::{
+    engine::Fault,
     link::Link,
     probe::within,
     source::{Miss, Session, Source},
-    trace::Seen,
+    trace::{Seen, Trace},
     watch::{Tick, Watch},
 };
 use crate::{
@@ -146,9 +147,13 @@ fn explain_timeout(link: &Link, watch: &Watch<'_>) -> NoConnection {
 /// Pings a connection that has been idle, and marks it dead if it does not answer in time.
 pub async fn passes_check(connection: &mut impl Session) -> bool {
     let trace = connection.trace().clone();
+    passes(&trace, connection.ping()).await
+}
+
+async fn passes(trace: &Trace, check: impl Future<Output = Result<(), Fault>>) -> bool {
     // In case the caller leaves half-way.
     trace.mark(Seen::DIRTY | Seen::HALTED);
-    match within(trace.link.patience(), "the ping", connection.ping()).await {
+    match within(trace.link.patience(), "the check", check).await {
         Ok(()) => trace.unmark(Seen::DIRTY | Seen::HALTED),
         Err(fault) => {
             trace.mark(Seen::DEAD);
@@ -163,7 +168,7 @@ pub async fn passes_check(connection: &mut impl Session) -> bool {
 
 pub async fn any_answers(pool: &impl Source, link: &Arc<Link>) -> bool {
     match pool.checkout(link).await {
-        Ok(mut connection) => passes_check(&mut connection).await,
+        Ok(mut connection) => passes(&connection.trace().clone(), connection.probe()).await,
         Err(_) => false,
     }
 }

@@ -21,8 +21,6 @@ use crate::{
     circuit::{Millis, Outcome},
 };
 
-/// A connection that has been idle for longer is checked before use.
-pub const TRUSTED_IDLE: Millis = 500;
 /// How long after the last refused write the prober keeps looking for a writable server.
 const READ_ONLY_WATCH: Duration = Duration::from_secs(60);
 const READ_ONLY_RETIRE_GAP: Millis = 1_000;
@@ -134,6 +132,14 @@ impl Link {
             pool.close_idle();
         }
         is_first
+    }
+
+    /// A connection from `epoch` was lost. False if the same event has taken another.
+    pub fn note_loss(&self, epoch: u64) -> bool {
+        match self.dials.is_pool_a_lifeline(self.breaker.now()) {
+            true => self.dials.spare_the_rest(),
+            false => self.retire(epoch),
+        }
     }
 
     pub fn retire_all(&self) {

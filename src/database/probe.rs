@@ -37,8 +37,15 @@ impl HealthCheck for DatabaseProbe {
         // If it hangs, the pool is asked meanwhile, so that a real silence is found little later.
         let (result, pool_works) = match timeout(link.patience() / 4, &mut probe).await {
             Ok(result) => (result, None),
-            Err(_) if is_local || pool.status().idle == 0 => (probe.await, None),
-            Err(_) => join(probe, pooled_connections_work(&link, &*pool).map(Some)).await,
+            Err(_) if is_local => (probe.await, None),
+            Err(_) => {
+                let answered_at = breaker.0.probes.answered_at();
+                let (result, idle_works) = match pool.status().idle {
+                    0 => (probe.await, None),
+                    _ => join(probe, pooled_connections_work(&link, &*pool).map(Some)).await,
+                };
+                (result, (breaker.0.probes.answered_at() != answered_at).then_some(true).or(idle_works))
+            }
         };
         let Err(cause) = result else { return Ok(()) };
         if is_local {
@@ -87,20 +94,28 @@ async fn pooled_connections_work(link: &Arc<Link>, pool: &dyn Dialer) -> bool {
             sleep(LOOK_GAP).await;
         }
         link.breaker.0.probes.answered_at() != answered_at
-            || (pool.status().idle > 0 && pool.ping_idle(link).await)
+            || (pool.status().idle > 0 && pool.probe_idle(link).await)
     };
     timeout(link.patience() + LOOK_GAP, look).await.unwrap_or(false)
 }
 
 async fn probe(link: &Link, pool: &dyn Dialer) -> Result<(), Cause> {
+    let mind_silence = || {
+        let is_silent = link.breaker.probe_failure().is_some_and(|cause| cause.kind().is_silence());
+        if is_silent && link.breaker.is_rejecting() {
+            link.dials.note_silence();
+        }
+    };
+    mind_silence();
     link.dials.note_started();
     let mut line = pool.dial(link).await?;
     link.dials.note_connected();
     let ask = async {
         line.probe().await?;
+        // The circuit may have opened meanwhile.
+        mind_silence();
         // Connections from before a silence may stay mute, and can be replaced now.
-        let was_silent = link.breaker.probe_failure().is_some_and(|cause| cause.kind().is_silence());
-        if was_silent && link.breaker.is_rejecting() {
+        if link.dials.take_silence() {
             link.retire_all();
         }
         if link.breaker.is_degraded(Degradation::ReadOnly)

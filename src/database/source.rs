@@ -73,8 +73,8 @@ pub trait Dialer: Send + Sync + 'static {
         self.status().idle > 0
     }
 
-    /// Whether an idle connection answers.
-    async fn ping_idle(&self, link: &Arc<Link>) -> bool;
+    /// Whether an idle connection passes a probe.
+    async fn probe_idle(&self, link: &Arc<Link>) -> bool;
 
     fn close_idle(&self);
 
@@ -102,6 +102,11 @@ pub trait Session: Send + 'static {
 
     /// Checks that the connection works.
     async fn ping(&mut self) -> Result<(), Fault>;
+
+    /// Checks that the database answers on it. A proxy may answer a ping by itself.
+    async fn probe(&mut self) -> Result<(), Fault> {
+        self.ping().await
+    }
 
     /// What `error` says, if it is one of this driver's.
     fn diagnose(&self, error: &(dyn StdError + 'static)) -> Option<Fault>;

@@ -263,7 +263,7 @@ impl Trace {
         let (seen, verdict) = match fault.kind {
             FaultKind::Lost => {
                 // Connections lost to one event count once.
-                let is_first = link.dials.is_pool_a_lifeline(link.breaker.now()) || link.retire(self.epoch);
+                let is_first = link.note_loss(self.epoch);
                 link.breaker.suspect();
                 (
                     Seen::DEAD,

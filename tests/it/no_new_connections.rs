@@ -7,7 +7,9 @@ on_each!(networked:
     one_stuck_checkout_does_not_cost_the_pool_its_working_connections,
     hanging_connects_do_not_open_the_circuit,
     connections_that_were_busy_serve_again_while_connects_hang,
-    one_lost_connection_does_not_retire_the_rest
+    one_lost_connection_does_not_retire_the_rest,
+    a_busy_pool_is_spared_too_while_connects_hang,
+    connections_lost_together_count_once_though_the_rest_are_spared
 );
 on_each!(postgres: a_connection_limit_is_named_and_pooled_connections_keep_serving);
 
@@ -85,8 +87,46 @@ async fn one_lost_connection_does_not_retire_the_rest(kind: Kind) {
     db.fill().await;
     rig.proxy().refuse();
     db.breaker.check_health().await.unwrap().unwrap_err();
+    survives_a_lost_connection(&rig, &db).await;
+}
+
+async fn survives_a_lost_connection(rig: &Rig, db: &Db) {
     rig.proxy().trap("doomed", Trap::LoseReply);
     assert!(db.execute("SELECT 1 AS doomed").await.unwrap_err().is_outcome_unknown());
     db.execute("SELECT 1").await.unwrap();
+    assert_eq!(db.opened(), 0);
+}
+
+async fn a_busy_pool_is_spared_too_while_connects_hang(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let db = rig.db_with(3, unhurried(Config::for_database()));
+    db.fill().await;
+    rig.proxy().stall();
+    let has_probed = AtomicBool::new(false);
+    let callers = join_all((0..8).map(async |_| {
+        while !has_probed.load(SeqCst) {
+            db.execute(rig.sleep(0.02)).await.unwrap();
+        }
+    }));
+    tokio::join!(callers, async {
+        db.breaker.check_health().await.unwrap().unwrap_err();
+        has_probed.store(true, SeqCst);
+    });
+    survives_a_lost_connection(&rig, &db).await;
+}
+
+async fn connections_lost_together_count_once_though_the_rest_are_spared(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let db = rig.db_with(6, unhurried(Config::for_database()));
+    db.fill().await;
+    rig.proxy().refuse();
+    db.breaker.check_health().await.unwrap().unwrap_err();
+    let sent = tokio::spawn(join_all((0..4).map(|_| db.execute(rig.sleep(20.0)))));
+    eventually("the queries run", async || rig.running("(20)").await == 4).await;
+    db.execute("SELECT 1").await.unwrap();
+    rig.proxy().heal();
+    rig.proxy().reset();
+    assert!(sent.await.unwrap().into_iter().all(|reply| reply.unwrap_err().is_outcome_unknown()));
+    db.execute("INSERT INTO t VALUES (1, 1)").await.unwrap();
     assert_eq!(db.opened(), 0);
 }

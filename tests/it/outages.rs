@@ -2,12 +2,14 @@
 
 use futures_util::TryStreamExt;
 use sqlx::Executor;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::prelude::*;
 
 on_each!(networked:
     a_refusing_database_opens_the_circuit_and_its_return_closes_it,
     a_silent_database_releases_waiters_and_then_statements,
+    a_proxy_that_answers_pings_does_not_hide_a_silent_database,
     each_cause_is_named,
     a_busy_pool_is_no_outage,
     the_prober_keeps_out_of_the_pool,
@@ -15,6 +17,7 @@ on_each!(networked:
     no_trial_gets_stuck,
     a_job_can_wait_for_recovery
 );
+on_each!(postgres: mute_connections_are_retired_though_the_silence_ends_in_a_start_up);
 on_each!([postgres, mysql]: a_short_silence_spares_statements_and_does_not_hold_up_recovery);
 
 async fn a_refusing_database_opens_the_circuit_and_its_return_closes_it(kind: Kind) {
@@ -83,6 +86,47 @@ async fn a_short_silence_spares_statements_and_does_not_hold_up_recovery(kind: K
     assert!(!long.is_finished(), "recovery did not wait for the statements");
     assert!(long.await.unwrap().iter().all(Result::is_ok));
     eventually("the pool is back to its size", async || rig.proxy().open_flows() <= 2).await;
+}
+
+async fn a_proxy_that_answers_pings_does_not_hide_a_silent_database(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let db = rig.db();
+    db.fill().await;
+    db.time_a_connect().await;
+    rig.proxy().trap("SELECT 1", Trap::FreezeEach);
+    let error = db.execute("SELECT 1").await.unwrap_err();
+    assert!(error.to_string().contains("silent"), "{error}");
+}
+
+/// The port of a PostgreSQL that is for ever starting up.
+async fn starting_server() -> u16 {
+    const FIELDS: &[u8] = b"SFATAL\0VFATAL\0C57P03\0Mthe database system is starting up\0\0";
+    let reply = [b"E", &(4 + FIELDS.len() as u32).to_be_bytes()[..], FIELDS].concat();
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let port = listener.local_addr().unwrap().port();
+    tokio::spawn(async move {
+        while let Ok((mut client, _)) = listener.accept().await {
+            let _ = client.read(&mut [0; 1_024]).await;
+            let _ = client.write_all(&reply).await;
+        }
+    });
+    port
+}
+
+async fn mute_connections_are_retired_though_the_silence_ends_in_a_start_up(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let db = rig.db_with(16, Config::for_database());
+    db.fill().await;
+    db.time_a_connect().await;
+    rig.proxy().go_silent();
+    trip(&db.breaker);
+    let fails_with = async |kind| cause_kind(db.execute("SELECT 1").await) == kind;
+    eventually("a probe times out", async || fails_with(CauseKind::TimedOut).await).await;
+    rig.proxy().switch(starting_server().await);
+    rig.proxy().heal();
+    eventually("a probe is turned away", async || fails_with(CauseKind::NotAccepting).await).await;
+    rig.proxy().switch(rig.port);
+    eventually("none is left", async || db.status().idle == 0).await;
 }
 
 async fn each_cause_is_named(kind: Kind) {

@@ -34,13 +34,15 @@ struct Rules {
     trap: Option<(Vec<u8>, Trap)>,
 }
 
-/// What happens, once, to the next request that holds a given text.
+/// What happens to the next request that holds a given text.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Trap {
     LoseRequest,
     LoseReply,
     Freeze,
     FreezeAfterReply,
+    /// The only one that stays set.
+    FreezeEach,
 }
 
 struct Flow {
@@ -218,11 +220,14 @@ impl State {
             let request = &buffer[..length];
             let mut rules = self.rules.lock().unwrap();
             let trap = rules.trap.take_if(|(text, _)| request.windows(text.len()).any(|part| part == text));
+            if let Some((_, Trap::FreezeEach)) = trap {
+                rules.trap.clone_from(&trap);
+            }
             let delay = rules.round_trip / 2;
             drop(rules);
             match trap.map(|(_, trap)| trap) {
                 Some(Trap::LoseRequest) => break,
-                Some(Trap::Freeze) => flow.is_mute.store(true, SeqCst),
+                Some(Trap::Freeze | Trap::FreezeEach) => flow.is_mute.store(true, SeqCst),
                 Some(trap) => *flow.sprung.lock().unwrap() = Some(trap),
                 None => {}
             }

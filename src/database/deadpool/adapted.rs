@@ -81,7 +81,7 @@ impl<A: DeadpoolAdapter> Dialer for AdaptedPool<A> {
         self.0.status().size > 0
     }
 
-    async fn ping_idle(&self, link: &Arc<Link>) -> bool {
+    async fn probe_idle(&self, link: &Arc<Link>) -> bool {
         any_answers(self, link).await
     }
 

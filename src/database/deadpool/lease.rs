@@ -14,7 +14,8 @@ use crate::{
     circuit::Millis,
     database::{
         checkout::passes_check,
-        link::{Link, TRUSTED_IDLE},
+        dials::TRUSTED_IDLE,
+        link::Link,
         source::{Miss, PoolStatus, Session},
         trace::Trace,
     },
@@ -25,8 +26,8 @@ use crate::{
 pub struct LastUsed(Mutex<HashMap<ObjectId, Millis>>);
 
 impl LastUsed {
-    fn is_recent(&self, id: ObjectId) -> bool {
-        lock(&self.0).get(&id).is_some_and(|&at| coarse_now().saturating_sub(at) <= TRUSTED_IDLE)
+    fn get(&self, id: ObjectId) -> Option<Millis> {
+        lock(&self.0).get(&id).copied()
     }
 
     fn note(&self, id: ObjectId) {
@@ -100,8 +101,8 @@ where
                 return Err(Miss { others_may_serve: false, ..Cause::of(kind, &error).into() });
             }
         };
-        let is_trusted =
-            Object::metrics(&object).recycle_count == 0 || link.last_used.is_recent(Object::id(&object));
+        let is_trusted = Object::metrics(&object).recycle_count == 0
+            || link.last_used.get(Object::id(&object)).is_some_and(|at| link.dials.trusts(at, coarse_now()));
         let mut connection =
             session(Lease { object: Some(object), trace: Trace::new(link, link.epoch(), None) });
         if is_trusted || Box::pin(passes_check(&mut connection)).await {

@@ -90,7 +90,7 @@ impl Dialer for Pool {
         self.status().size > 0
     }
 
-    async fn ping_idle(&self, link: &Arc<Link>) -> bool {
+    async fn probe_idle(&self, link: &Arc<Link>) -> bool {
         any_answers(self, link).await
     }
 
@@ -247,6 +247,10 @@ impl Session for PgClient {
 
     async fn ping(&mut self) -> Result<(), Fault> {
         self.0.object().check_connection().await.map_err(|error| fault(&error))
+    }
+
+    async fn probe(&mut self) -> Result<(), Fault> {
+        self.0.object_mut().probe().await
     }
 
     fn diagnose(&self, error: &(dyn StdError + 'static)) -> Option<Fault> {

@@ -167,6 +167,10 @@ impl<DB: Engine> Session for Conn<DB> {
         raw.ping().await.map_err(|error| fault::<DB>(&error))
     }
 
+    async fn probe(&mut self) -> Result<(), Fault> {
+        self.lease.as_mut().expect(LEASED).raw().probe().await
+    }
+
     fn diagnose(&self, error: &(dyn StdError + 'static)) -> Option<Fault> {
         // A transparent wrapper leaves `sqlx::Error` itself out of the chain.
         match error.downcast_ref::<Box<dyn DatabaseError>>() {

@@ -86,7 +86,7 @@ impl<DB: Engine> Dialer for Pool<DB> {
         PoolStatus { max_size, size: self.size() as usize, idle: self.num_idle() }
     }
 
-    async fn ping_idle(&self, link: &Arc<Link>) -> bool {
+    async fn probe_idle(&self, link: &Arc<Link>) -> bool {
         any_answers(self, link).await
     }
 

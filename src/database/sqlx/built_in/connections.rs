@@ -28,7 +28,7 @@ use crate::{
     database::{
         checkout::passes_check,
         engine::CLEAN,
-        link::{Link, TRUSTED_IDLE},
+        link::Link,
         probe::within,
         source::{Line, Miss, PoolStatus},
         sqlx::{
@@ -111,7 +111,7 @@ impl<DB: Engine> Connections<DB> {
                 pooled.close();
                 continue;
             }
-            let is_trusted = DB::DIALECT.is_local || now.saturating_sub(pooled.last_used) <= TRUSTED_IDLE;
+            let is_trusted = DB::DIALECT.is_local || link.dials.trusts(pooled.last_used, now);
             let trace = Trace::new(link, pooled.epoch, Some(pooled.slot.0.clone()));
             let mut connection = Conn::new(Lease::BuiltIn(pooled), trace);
             if is_trusted || Box::pin(passes_check(&mut connection)).await {

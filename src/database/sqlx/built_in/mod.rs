@@ -129,7 +129,7 @@ impl<DB: Engine> Dialer for BuiltIn<DB> {
         self.0.status()
     }
 
-    async fn ping_idle(&self, link: &Arc<Link>) -> bool {
+    async fn probe_idle(&self, link: &Arc<Link>) -> bool {
         any_answers(self, link).await
     }
 
