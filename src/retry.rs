@@ -114,7 +114,7 @@ impl<'a> Attempts<'a> {
         let allowed = self.has_time_for(pause)
             && match setback {
                 Setback::Conflict => made < most,
-                // The circuit limits these: once it opens, they wait without calling.
+                // The backoff and the circuit limit these: once it opens, they wait without calling.
                 Setback::Failure(_) if self.wait_for_recovery => true,
                 Setback::Failure(_) => {
                     made < most && !self.breaker.is_rejecting() && self.breaker.spend_retry()
@@ -126,6 +126,17 @@ impl<'a> Attempts<'a> {
             sleep(pause).await;
         }
         allowed
+    }
+
+    /// Backs off and gets leave for another attempt, if one is allowed. The call has had its place
+    /// in the streak, and must not make one alone.
+    pub async fn retry(&mut self, setback: Setback) -> Option<Permit<&'a CircuitBreaker>> {
+        if !self.again(setback).await {
+            return None;
+        }
+        let mut permit = self.admit(|| self.breaker).await.ok()?;
+        permit.keep_out_of_streak();
+        Some(permit)
     }
 
     fn has_time_for(&self, pause: Duration) -> bool {
@@ -214,8 +225,7 @@ impl Call<'_> {
             drop(permit);
             // A refused retry reports the attempt before it, since that one did start.
             if outcome == Outcome::Failure
-                && attempts.again(Setback::FAILURE).await
-                && let Ok(next) = attempts.admit(|| self.breaker).await
+                && let Some(next) = attempts.retry(Setback::FAILURE).await
             {
                 permit = next;
             } else {

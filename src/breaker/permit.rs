@@ -16,7 +16,7 @@ const DEGRADED_SLOW_SHARE: u64 = 10;
 enum Role {
     Call,
     Trial,
-    /// A call that failed while others succeeded: it counts towards the rate, not the streak.
+    /// A call whose failure counts towards the rate, not the streak.
     Exception,
     /// Let through by an override: counted in the totals, but it does not move the circuit.
     Bystander,
@@ -98,12 +98,11 @@ impl<B: AsRef<CircuitBreaker>> Permit<B> {
         self.breaker().record(self.generation, self.role, Outcome::Failure, took);
     }
 
-    #[cfg(feature = "deadpool")]
-    pub(crate) fn fail_among_successes(&mut self, cause: Cause, took: Duration) {
+    /// Lets a failure count towards the rate only.
+    pub(crate) fn keep_out_of_streak(&mut self) {
         if self.role == Role::Call {
             self.role = Role::Exception;
         }
-        self.fail(cause, took);
     }
 
     /// Gives the permit back as if it had never been asked for.
@@ -306,7 +305,8 @@ impl CircuitBreaker {
         if !matches!(role, Role::Call | Role::Trial | Role::Exception) {
             return;
         }
-        let moves_circuit = role != Role::Exception && self.mode() != Mode::HoldClosed;
+        let moves_circuit =
+            (role, outcome) != (Role::Exception, Outcome::Failure) && self.mode() != Mode::HoldClosed;
         let outcome = if moves_circuit { outcome } else { Outcome::Ignored };
         self.apply(|circuit, config, now| circuit.record(admitted_in, outcome, config, now));
         if let (Role::Call | Role::Exception, Some(reason)) =

@@ -361,7 +361,10 @@ impl Verdict {
             Self::Success => permit.succeed(took),
             Self::Ignored => {}
             Self::Failure(cause) => permit.fail(cause, took),
-            Self::Exception(cause) => permit.fail_among_successes(cause, took),
+            Self::Exception(cause) => {
+                permit.keep_out_of_streak();
+                permit.fail(cause, took);
+            }
         }
     }
 }

@@ -172,8 +172,7 @@ impl HttpClientCircuitBreaker {
             }
             let wait = wait.unwrap_or_default();
             if let Some(spare) = spare.filter(|_| may_retry && wait <= LONGEST_RETRY_WAIT)
-                && attempts.again(Setback::Failure(wait)).await
-                && let Ok(next) = attempts.admit(|| breaker).await
+                && let Some(next) = attempts.retry(Setback::Failure(wait)).await
             {
                 (request, permit) = (spare, next);
             } else {

@@ -346,6 +346,17 @@ async fn retries_back_off_and_skip_timeouts_and_rejections() {
     assert_eq!(patient.execute(ready(Ok::<_, String>(1))).await.unwrap(), 1);
 }
 
+#[tokio::test(start_paused = true)]
+async fn one_call_s_retries_make_no_streak_but_may_end_one() {
+    let breaker = CircuitBreaker::with_clock("test", Config::strict(), Clock::tokio()).unwrap();
+    breaker.execute_idempotent(|| ready(Err::<(), _>("a blip"))).await.unwrap_err();
+    assert_eq!((breaker.metrics().failures, breaker.state()), (3, Closed));
+    let mut replies = [Err("a blip"), Ok(())].into_iter();
+    breaker.execute_idempotent(|| ready(replies.next().unwrap())).await.unwrap();
+    fail(&breaker, 2);
+    assert_eq!(breaker.state(), Closed);
+}
+
 #[test]
 fn no_call_goes_uncounted_however_many_threads_come_and_go() {
     let breaker = CircuitBreaker::new("test", Config::default()).unwrap();

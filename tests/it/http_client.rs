@@ -72,6 +72,16 @@ async fn client_errors_never_trip_and_server_errors_do() {
 }
 
 #[tokio::test]
+async fn a_request_and_its_retries_are_one_failure_of_a_streak() {
+    let mock = Mock::start(Config { retry_backoff: ms(1), ..Config::strict() }).await;
+    for hits in [3, 3, 1] {
+        assert_eq!(mock.client.get("api", mock.at("502")).await.unwrap().status(), 502);
+        assert_eq!(mock.take_hits(), hits);
+    }
+    assert_eq!(mock.manager.get("api").unwrap().state(), Open);
+}
+
+#[tokio::test]
 async fn only_what_is_safe_to_repeat_is_retried() {
     let mock = Mock::start(Config {
         failure_threshold: 100,
