@@ -132,7 +132,7 @@ impl CircuitBreakerManager {
                 ));
             }
             Some(old) if old.origin == Origin::Configured => old.breaker.config(),
-            _ => breaker.config(),
+            _ => registry.config_by_spelling(breaker.name()).unwrap_or_else(|| breaker.config()),
         };
         registry.entries.insert(breaker.name().into(), Entry::new(breaker.clone(), Origin::Registered));
         drop(registry);
@@ -214,21 +214,28 @@ impl CircuitBreakerManager {
         origin: Origin,
         config: impl FnOnce() -> CircuitBreakerConfig,
     ) -> Result<CircuitBreaker, ConfigError> {
-        self.get(service).map_or_else(|| Ok(self.insert(CircuitBreaker::new(service, config())?, origin)), Ok)
+        self.get(service).map_or_else(|| self.insert(service, origin, config()), Ok)
     }
 
     #[cold]
-    fn insert(&self, breaker: CircuitBreaker, origin: Origin) -> CircuitBreaker {
+    fn insert(
+        &self,
+        service: &str,
+        origin: Origin,
+        config: CircuitBreakerConfig,
+    ) -> Result<CircuitBreaker, ConfigError> {
+        let config = self.read().config_by_spelling(service).unwrap_or(config);
+        let breaker = CircuitBreaker::new(service, config)?;
         // Ahead of the insertion, so that no call slips past a hold or a restored open state.
         self.welcome(&breaker);
         let mut registry = self.write();
         if let Some(entry) = registry.entries.get(breaker.name()) {
-            return entry.touch();
+            return Ok(entry.touch());
         }
         if registry.make_room() {
             registry.entries.insert(breaker.name().into(), Entry::new(breaker.clone(), origin));
         }
-        breaker
+        Ok(breaker)
     }
 
     #[cfg_attr(not(feature = "store"), expect(unused_variables))]

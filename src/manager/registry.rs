@@ -8,7 +8,7 @@ use std::{
 
 use crate::{
     breaker::{CircuitBreaker, Mode, coarse_now},
-    circuit::{CircuitState, Millis},
+    circuit::{CircuitBreakerConfig, CircuitState, Millis},
 };
 
 /// An open breaker counts as in use for this long after its last call.
@@ -62,9 +62,16 @@ impl Entry {
     }
 }
 
+/// All that is left of a service's name in an environment variable's.
+pub fn spelled(name: &str) -> String {
+    name.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_").trim_matches('_').to_owned()
+}
+
 #[derive(Debug)]
 pub struct Registry {
     pub entries: HashMap<Box<str>, Entry>,
+    /// The configs of services that only the environment names, by that spelling.
+    pub by_spelling: HashMap<String, CircuitBreakerConfig>,
     pub capacity: usize,
     pub idle_limit: Millis,
     swept_at: Millis,
@@ -73,7 +80,18 @@ pub struct Registry {
 
 impl Registry {
     pub fn new(capacity: usize, idle_limit: Millis) -> Self {
-        Self { entries: HashMap::new(), capacity, idle_limit, swept_at: 0, full_until: 0 }
+        Self {
+            entries: HashMap::new(),
+            by_spelling: HashMap::new(),
+            capacity,
+            idle_limit,
+            swept_at: 0,
+            full_until: 0,
+        }
+    }
+
+    pub fn config_by_spelling(&self, name: &str) -> Option<CircuitBreakerConfig> {
+        self.by_spelling.get(&spelled(name)).cloned()
     }
 
     pub fn is_sweep_due(&self) -> bool {

@@ -51,6 +51,21 @@ fn one_changed_key_leaves_the_database_its_preset() {
 }
 
 #[test]
+fn a_variable_finds_a_service_that_only_the_code_names() {
+    let variables = ["EARLY_DB", "ORDERS_DB", "API_EXAMPLE_COM_443"]
+        .map(|service| (format!("CIRCUIT_BREAKER_{service}__DEADLINE"), "5s"));
+    let manager = CircuitBreakerManager::with_defaults();
+    let register = |name| manager.register(&CircuitBreaker::new(name, Config::default()).unwrap()).unwrap();
+    register("Early-DB");
+    manager.apply(&Settings::from_variables(variables).unwrap()).unwrap();
+    register("orders-db");
+    for name in ["Early-DB", "orders-db", "api.example.com:443"] {
+        assert_eq!(manager.breaker(name).unwrap().config().deadline, Some(ms(5_000)), "{name}");
+    }
+    assert!(manager.get("orders_db").is_none());
+}
+
+#[test]
 fn a_file_reads_the_same_however_it_was_saved() {
     let clean: Value = load(SAMPLE, &[]).unwrap().export();
     for saved in [SAMPLE.replace('\n', "\r\n"), format!("\u{feff}{SAMPLE}"), format!("\u{feff}\r\n{clean:#}")]

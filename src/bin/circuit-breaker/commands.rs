@@ -79,7 +79,8 @@ impl View {
             Action::Hold { service, .. } => Some(service),
             _ => None,
         });
-        let others = self.settings.services().keys().chain(held).map(String::as_str);
+        let configured = self.settings.services().iter().filter(|(_, service)| service.has_exact_name());
+        let others = configured.map(|(name, _)| name).chain(held).map(String::as_str);
         services.iter().try_for_each(|service| ensure_known(service, &instances, others.clone()))?;
         Ok(instances.len())
     }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, fs::File, io::Read, path::Path};
 
 use serde_json::{Map, Value};
 
-use crate::error::ConfigError;
+use crate::{error::ConfigError, manager::registry::spelled};
 
 const MAX_FILE_BYTES: u64 = 4 << 20;
 pub const PREFIX: &str = "CIRCUIT_BREAKER_";
@@ -100,12 +100,6 @@ impl Layers {
 
     /// Adds `CIRCUIT_BREAKER_NAMESPACE` and each `CIRCUIT_BREAKER_<SERVICE>__<KEY>`.
     pub fn add_environment(&mut self, environment: &BTreeMap<String, String>) {
-        let spelled = |name: &str| {
-            name.to_uppercase()
-                .replace(|c: char| !c.is_ascii_alphanumeric(), "_")
-                .trim_matches('_')
-                .to_owned()
-        };
         for (variable, text) in environment {
             let Some(name) = variable.strip_prefix(PREFIX) else { continue };
             let written = Written { text: text.clone(), origin: variable.clone() };
@@ -113,16 +107,11 @@ impl Layers {
                 None if name == "NAMESPACE" => (&mut self.top, name),
                 // Others with the prefix need not be ours: Kubernetes makes some from service names.
                 None => continue,
-                Some((service, key)) if spelled(service) == "DEFAULTS" => (&mut self.defaults, key),
+                Some((service, key)) if spelled(service) == "defaults" => (&mut self.defaults, key),
                 Some((service, key)) => {
                     let known =
                         self.services.keys().find(|known| spelled(known) == spelled(service)).cloned();
-                    (
-                        self.services
-                            .entry(known.unwrap_or_else(|| spelled(service).to_lowercase()))
-                            .or_default(),
-                        key,
-                    )
+                    (self.services.entry(known.unwrap_or_else(|| spelled(service))).or_default(), key)
                 }
             };
             table.insert(key.to_lowercase(), written);

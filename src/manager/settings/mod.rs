@@ -3,7 +3,11 @@
 mod keys;
 mod layers;
 
-use std::{collections::BTreeMap, fmt, path::Path};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    path::Path,
+};
 
 use serde_json::{Map, Value, json};
 
@@ -39,6 +43,7 @@ pub struct Settings {
 #[derive(Clone)]
 pub struct ServiceSettings {
     config: CircuitBreakerConfig,
+    has_exact_name: bool,
     url_env: Option<String>,
     url: Option<String>,
     settings: Vec<Setting>,
@@ -76,6 +81,7 @@ impl Settings {
         environment.retain(|_, value| !value.is_empty());
         let file = environment.get("CIRCUIT_BREAKER_CONFIG").map(Path::new);
         let mut layers = file.map(Layers::from_file).transpose()?.unwrap_or_default();
+        let in_file: BTreeSet<_> = layers.services.keys().cloned().collect();
         layers.add_environment(&environment);
 
         let top = |key, default: &str| match layers.top.get(key) {
@@ -93,7 +99,8 @@ impl Settings {
         }
         let service = |(name, table): (&String, &Table)| {
             validate_name(name)?;
-            Ok((name.clone(), ServiceSettings::resolve(name, &[&layers.defaults, table], &environment)?))
+            let service = ServiceSettings::resolve(name, &[&layers.defaults, table], &environment)?;
+            Ok((name.clone(), ServiceSettings { has_exact_name: in_file.contains(name), ..service }))
         };
         Ok(Self {
             namespace: top("namespace", "default"),
@@ -185,6 +192,7 @@ impl ServiceSettings {
         }));
         Ok(Self {
             config,
+            has_exact_name: false,
             settings,
             url: name.and_then(|name| environment.get(name)).cloned(),
             url_env: name.map(str::to_owned),
@@ -194,6 +202,12 @@ impl ServiceSettings {
     /// The breaker's config.
     pub fn config(&self) -> &CircuitBreakerConfig {
         &self.config
+    }
+
+    /// False if only the environment names it. Then `orders_db` also stands for `orders-db`, and
+    /// for any other name that a variable would spell alike.
+    pub fn has_exact_name(&self) -> bool {
+        self.has_exact_name
     }
 
     /// The name of the variable that holds the service's URL.
@@ -217,9 +231,16 @@ impl CircuitBreakerManager {
     /// state, so this also serves to reload.
     pub fn apply(&self, settings: &Settings) -> Result<(), ConfigError> {
         self.set_defaults(settings.defaults.config.clone())?;
-        settings
-            .services
-            .iter()
+        let (exact, spelled): (Vec<_>, Vec<_>) =
+            settings.services.iter().partition(|(_, service)| service.has_exact_name);
+        self.write().by_spelling =
+            spelled.into_iter().map(|(name, service)| (name.clone(), service.config.clone())).collect();
+        for breaker in self.breakers() {
+            let config = self.read().config_by_spelling(breaker.name());
+            config.map(|config| breaker.set_config(config)).transpose()?;
+        }
+        exact
+            .into_iter()
             .try_for_each(|(name, service)| self.configure(name, service.config.clone()).map(drop))
     }
 
