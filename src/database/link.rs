@@ -39,6 +39,8 @@ pub struct Link {
     /// Connections that calls hold, or that are being checked after one.
     pub in_use: AtomicUsize,
     pub is_replica: AtomicBool,
+    /// None of the pool's several hosts is writable, so the one in use may be behind.
+    pub is_on_standby: AtomicBool,
     pub classifier: Mutex<Option<Arc<Classifier>>>,
     pub last_used: LastUsed,
     pub probed_at: AtomicU64,
@@ -62,6 +64,7 @@ impl Link {
             baselines: Baselines::default(),
             in_use: 0.into(),
             is_replica: false.into(),
+            is_on_standby: false.into(),
             classifier: Mutex::default(),
             last_used: LastUsed::default(),
             probed_at: 0.into(),
@@ -163,6 +166,7 @@ impl Link {
         if self.breaker.is_degraded(Degradation::ReadOnly) {
             self.breaker.end_degradation(Degradation::ReadOnly);
             self.retire_all();
+            self.is_on_standby.store(false, Relaxed);
         }
     }
 

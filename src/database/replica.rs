@@ -4,7 +4,7 @@ use std::{
     collections::VecDeque,
     fmt,
     hash::Hash,
-    sync::{Arc, Mutex, Weak},
+    sync::{Arc, Mutex, Weak, atomic::Ordering::Relaxed},
     time::Duration,
 };
 
@@ -14,14 +14,14 @@ use super::{
     call_error::CallError,
     guarded::Guarded,
     link::Link,
-    probe::within,
+    probe::{hang_up, within},
     run::Intent,
     source::{DatabasePool, Line},
 };
 use crate::{
     breaker::lock,
-    cause::Cause,
-    error::{ConfigError, Error},
+    cause::{Cause, CauseKind},
+    error::{BreakerError, ConfigError, Error},
     fallback::{Answer, Fallback, Unanswered},
 };
 
@@ -118,6 +118,10 @@ impl<P> fmt::Debug for Replica<P> {
     }
 }
 
+fn no_primary() -> Cause {
+    Cause::new(CauseKind::NotAccepting, "none of the pool's hosts is the primary")
+}
+
 struct Sampler {
     link: Weak<Link>,
     progress: Weak<Mutex<Progress>>,
@@ -153,16 +157,24 @@ impl Sampler {
         }
     }
 
-    async fn sample(&self, link: &Link, kept: &mut Option<Box<dyn Line>>) -> Result<i64, Cause> {
-        let misconfigured = |text| Cause::new(crate::CauseKind::Misconfigured, text);
-        let mut line = match kept.take() {
-            Some(line) => line,
+    async fn sample(&self, link: &Link, kept: &mut Option<(u64, Box<dyn Line>)>) -> Result<i64, Cause> {
+        let misconfigured = |text| Cause::new(CauseKind::Misconfigured, text);
+        // A line from an earlier epoch may lead to a host that the pool has left.
+        let epoch = link.epoch();
+        let mut line = match kept.take().filter(|(dialed_in, _)| *dialed_in == epoch) {
+            Some((_, line)) => line,
             None => link.dialer().ok_or_else(|| misconfigured("no pool"))?.dial(link).await?,
         };
+        // A standby's position would make the replica look current. The pause spares it the connects.
+        if self.is_primary && link.is_on_standby.load(Relaxed) {
+            hang_up(line).await;
+            sleep(LONGEST_SAMPLE_GAP).await;
+            return Err(no_primary());
+        }
         let text = within(link.patience(), "the query", line.ask(&self.position))
             .await
             .map_err(|fault| fault.cause)?;
-        *kept = Some(line);
+        *kept = Some((epoch, line));
         text.and_then(|text| text.parse().ok())
             .ok_or_else(|| misconfigured("the query selects no whole number"))
     }
@@ -219,20 +231,29 @@ impl<'a, P: DatabasePool, V: Clone, Key: Hash + Eq + Clone> Fallback<'a, Databas
     ) -> Result<Answer<V>, Error<E>> {
         let DatabaseRead { primary, replica } = self.primary;
         let again = work.clone();
+        let is_on_standby = || primary.database.0.is_on_standby.load(Relaxed);
         let from_primary = |options| async move {
-            primary.run(options).repeat(Intent::Read, work).await.map_err(|error| match error {
-                Error::Breaker(_) => Unanswered::Unavailable(error),
-                Error::Call(_) => Unanswered::Definite(error),
-            })
+            if !is_on_standby() {
+                match primary.run(options).repeat(Intent::Read, work).await {
+                    Err(error @ Error::Breaker(_)) => return Err(Unanswered::Unavailable(error)),
+                    // The pool has moved during the read.
+                    _ if is_on_standby() => {}
+                    result => return result.map_err(Unanswered::Definite),
+                }
+            }
+            Err(Unanswered::Unavailable(BreakerError::Unavailable(no_primary()).into()))
         };
         let from_replica = async move {
-            let replica = replica?;
-            let as_of = replica.current_as_of()?;
-            match replica.pool.read(again).await {
-                Ok(value) => Some((Ok(value), as_of.elapsed())),
-                Err(Error::Call(error)) => Some((Err(error), as_of.elapsed())),
-                Err(Error::Breaker(_)) => None,
-            }
+            let (pool, as_of) = match replica {
+                Some(replica) => (&replica.pool, Some(replica.current_as_of()?)),
+                None => (is_on_standby().then_some(primary)?, None),
+            };
+            let result = match pool.read(again).await {
+                Ok(value) => Ok(value),
+                Err(Error::Call(error)) => Err(error),
+                Err(Error::Breaker(_)) => return None,
+            };
+            Some((result, as_of.map(|as_of| as_of.elapsed())))
         };
         self.plan.resolve(&primary.database, primary.options, from_primary, from_replica).await
     }

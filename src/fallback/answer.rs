@@ -8,7 +8,8 @@ pub struct Answer<T> {
     pub value: T,
     /// Where it came from.
     pub source: Source,
-    /// The most that it can be out of date: zero from the primary, `None` for a default.
+    /// The most that it can be out of date: zero from the primary, and `None` for a default or
+    /// for a standby whose lag is not measured.
     pub age: Option<Duration>,
 }
 
@@ -24,7 +25,7 @@ impl<T> Answer<T> {
 pub enum Source {
     /// The guarded dependency.
     Primary,
-    /// A replica within its lag limit.
+    /// A replica within its lag limit, or the standby that a pool with several URLs has moved to.
     Replica,
     /// The last good value.
     LastGood,

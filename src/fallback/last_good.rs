@@ -1,15 +1,18 @@
 use std::{
     collections::HashMap,
     fmt,
+    future::poll_fn,
     hash::Hash,
     num::NonZeroUsize,
     sync::{Arc, Mutex},
+    task::{Poll, Waker},
     time::Duration,
 };
 
 use lru::LruCache;
-use tokio::{sync::OwnedMutexGuard, time::Instant};
+use tokio::time::Instant;
 
+use super::load::{Load, Part, Sequence};
 use crate::breaker::lock;
 
 /// The last good value of each key, for when the dependency cannot answer. Clones share entries.
@@ -23,23 +26,13 @@ struct Entries<K, V> {
     capacity: usize,
     max_age: Duration,
     /// Keys being read right now. Apart from `values`, so that misses push out nothing.
-    loads: HashMap<K, Load>,
-    /// Orders arrivals, loads and invalidations exactly, which a clock would not.
-    sequence: u64,
+    loads: HashMap<K, Load<V>>,
+    sequence: Sequence,
 }
 
 struct Stored<V> {
     value: Arc<V>,
     as_of: Instant,
-    /// When its load began, if that was on the primary.
-    fresh_from: Option<u64>,
-}
-
-#[derive(Default)]
-struct Load {
-    turn: Arc<tokio::sync::Mutex<()>>,
-    readers: usize,
-    invalidated: u64,
 }
 
 impl<K: Hash + Eq + Clone, V> LastGood<K, V> {
@@ -83,16 +76,19 @@ impl<K: Hash + Eq + Clone, V> LastGood<K, V> {
     pub(super) fn reader(&self, key: K) -> Reader<'_, K, V> {
         let mut entries = lock(&self.0);
         let arrived = entries.tick();
-        let load = entries.loads.entry(key.clone()).or_default();
-        load.readers += 1;
-        Reader { cache: self, turn: load.turn.clone(), key, arrived }
+        entries.loads.entry(key.clone()).or_insert_with(Load::new).readers += 1;
+        Reader { cache: self, key, arrived }
     }
 }
 
-impl<K, V> Entries<K, V> {
-    fn tick(&mut self) -> u64 {
+impl<K: Hash + Eq, V> Entries<K, V> {
+    fn tick(&mut self) -> Sequence {
         self.sequence += 1;
         self.sequence
+    }
+
+    fn load(&mut self, key: &K) -> &mut Load<V> {
+        self.loads.get_mut(key).expect("a key has a load while it has a reader")
     }
 }
 
@@ -112,54 +108,68 @@ impl<K, V> fmt::Debug for LastGood<K, V> {
 pub(super) struct Reader<'a, K: Hash + Eq, V> {
     cache: &'a LastGood<K, V>,
     key: K,
-    turn: Arc<tokio::sync::Mutex<()>>,
-    arrived: u64,
+    arrived: Sequence,
 }
 
-/// The right to load a key.
-pub(super) struct Turn {
-    _held: OwnedMutexGuard<()>,
-    began: u64,
-    began_at: Instant,
+/// A read's place among those of its key. Dropping it passes on the turn.
+pub(super) struct Place<'a, K: Hash + Eq, V> {
+    reader: &'a Reader<'a, K, V>,
+    /// When its load began, if it has the turn.
+    turn: Option<(Sequence, Instant)>,
+}
+
+impl<K: Hash + Eq + Clone, V> Place<'_, K, V> {
+    /// Waits for the turn to load, or for someone else's load.
+    pub async fn wait(&mut self, most_waiting: usize) -> Part<V> {
+        let Reader { cache, key, arrived } = self.reader;
+        poll_fn(|cx| {
+            let mut entries = lock(&cache.0);
+            let part = entries.load(key).ask(*arrived, cx.waker(), most_waiting);
+            if let Some(Part::Load) = part {
+                self.turn = Some((entries.tick(), Instant::now()));
+            }
+            part.map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+
+    /// Takes in the primary's answer. `None` is a definite "no", which outdates the earlier "yes".
+    pub fn settle(self, value: Option<V>) {
+        let (Reader { cache, key, .. }, Some((began, as_of))) = (self.reader, self.turn) else { return };
+        let (value, mut entries) = (value.map(Arc::new), lock(&cache.0));
+        let shared = entries.load(key).note_answer(began, value.clone());
+        let is_kept = entries.capacity > 0 && entries.load(key).invalidated < began;
+        let replaced = match value {
+            Some(value) if is_kept => entries.values.push(key.clone(), Stored { value, as_of }),
+            _ => entries.values.pop_entry(key),
+        };
+        // A value may be large, and is freed outside the lock.
+        drop((entries, shared, replaced));
+    }
+}
+
+impl<K: Hash + Eq, V> Drop for Place<'_, K, V> {
+    fn drop(&mut self) {
+        let Reader { cache, key, arrived } = self.reader;
+        let waiters = lock(&cache.0).load(key).leave(*arrived, self.turn.is_some());
+        waiters.for_each(Waker::wake);
+    }
 }
 
 impl<K: Hash + Eq + Clone, V> Reader<'_, K, V> {
-    /// Waits for the turn to load, or for the value of someone else's load. Only a load that
-    /// began after this read arrived is shared, so a caller always reads its own writes.
-    pub async fn take_turn(&self) -> Result<Turn, Arc<V>> {
-        let held = self.turn.clone().lock_owned().await;
-        let mut entries = lock(&self.cache.0);
-        match entries.values.peek(&self.key) {
-            Some(stored) if stored.fresh_from > Some(self.arrived) => Err(stored.value.clone()),
-            _ => Ok(Turn { _held: held, began: entries.tick(), began_at: Instant::now() }),
-        }
-    }
-
-    pub fn store(&self, turn: &Turn, value: V) {
-        let stored = Stored { value: Arc::new(value), as_of: turn.began_at, fresh_from: Some(turn.began) };
-        let mut entries = lock(&self.cache.0);
-        if entries.capacity > 0 && entries.loads[&self.key].invalidated < turn.began {
-            let replaced = entries.values.push(self.key.clone(), stored);
-            drop(entries);
-            drop(replaced);
-        }
+    pub fn place(&self) -> Place<'_, K, V> {
+        Place { reader: self, turn: None }
     }
 
     /// Takes in a replica's answer if it is newer than the value held, which it then outdates.
     pub fn supersede(&self, value: Option<V>, age: Duration) {
-        let mut entries = lock(&self.cache.0);
-        let Some(stored) = entries.values.peek_mut(&self.key) else { return };
-        match (value, Instant::now().checked_sub(age)) {
-            (Some(value), Some(as_of)) if as_of > stored.as_of => {
-                *stored = Stored { value: Arc::new(value), as_of, fresh_from: None };
-            }
-            (Some(_), _) => {}
-            (None, _) => drop(entries.values.pop(&self.key)),
+        let (as_of, mut entries) = (Instant::now().checked_sub(age), lock(&self.cache.0));
+        let Some((stored, as_of)) = entries.values.peek_mut(&self.key).zip(as_of) else { return };
+        match value {
+            _ if as_of <= stored.as_of => {}
+            Some(value) => *stored = Stored { value: Arc::new(value), as_of },
+            None => drop(entries.values.pop(&self.key)),
         }
-    }
-
-    pub fn forget(&self) {
-        lock(&self.cache.0).values.pop(&self.key);
     }
 
     pub fn last_good(&self) -> Option<(Arc<V>, Duration)> {

@@ -2,6 +2,7 @@
 
 mod answer;
 mod last_good;
+mod load;
 mod plan;
 
 pub use answer::{Answer, Source};

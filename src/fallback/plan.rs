@@ -2,12 +2,12 @@ use std::{fmt::Display, hash::Hash, pin::pin, time::Duration};
 
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Answer, LastGood, Source, last_good::Reader};
+use super::{Answer, LastGood, Source, last_good::Reader, load::Part};
 use crate::{
     breaker::{CircuitBreaker, Degradation, any_error_fails},
     cause::Cause,
     circuit::Outcome,
-    error::{BreakerError, Error},
+    error::{BreakerError, Error, Saturation},
     retry::{Call, CallOptions},
 };
 
@@ -96,17 +96,17 @@ impl<V: Clone, K: Hash + Eq + Clone> Fallback<'_, Call<'_>, V, K> {
 }
 
 impl<V: Clone, K: Hash + Eq + Clone> Plan<'_, V, K> {
-    /// `replica` gives `None` if it cannot answer, and otherwise its answer with its age.
+    /// `replica` gives `None` if it cannot answer, and otherwise its answer with its age if known.
     pub async fn resolve<E, F: Future<Output = Result<V, Unanswered<E>>>>(
         mut self,
         breaker: &CircuitBreaker,
         options: CallOptions,
         primary: impl FnOnce(CallOptions) -> F,
-        replica: impl Future<Output = Option<(Result<V, E>, Duration)>>,
+        replica: impl Future<Output = Option<(Result<V, E>, Option<Duration>)>>,
     ) -> Result<Answer<V>, Error<E>> {
         let reader = self.cache.take().map(|(cache, key)| cache.reader(key));
         let reader = reader.as_ref();
-        let mut primary = pin!(load(reader, options.limit(breaker), options, primary));
+        let mut primary = pin!(load(reader, breaker, options, primary));
         let patience = async {
             match self.patience {
                 Some(wait) => sleep(wait).await,
@@ -155,47 +155,50 @@ impl<V: Clone, K: Hash + Eq + Clone> Plan<'_, V, K> {
 /// Reads from the primary, one load at a time per key, and keeps the cache in step with it.
 async fn load<K: Hash + Eq + Clone, V: Clone, E, F: Future<Output = Result<V, Unanswered<E>>>>(
     reader: Option<&Reader<'_, K, V>>,
-    limit: Option<Duration>,
+    breaker: &CircuitBreaker,
     options: CallOptions,
     primary: impl FnOnce(CallOptions) -> F,
 ) -> Result<V, Unanswered<E>> {
     let Some(reader) = reader else { return primary(options).await };
-    let arrived = Instant::now();
-    let turn = match timeout(limit.unwrap_or(Duration::MAX), reader.take_turn()).await {
-        Ok(Ok(turn)) => turn,
-        Ok(Err(shared)) => return Ok(V::clone(&shared)),
+    let (arrived, mut place) = (Instant::now(), reader.place());
+    let (limit, most_waiting) = (options.limit(breaker), breaker.settings().max_waiting as usize);
+    let unavailable = |error: BreakerError| Err(Unanswered::Unavailable(error.into()));
+    match timeout(limit.unwrap_or(Duration::MAX), place.wait(most_waiting)).await {
+        Ok(Part::Load | Part::AskAlone) => {}
+        Ok(Part::Share(value)) => return Ok(V::clone(&value)),
+        Ok(Part::Refused) => return unavailable(breaker.saturated(Saturation::TooManyWaiting)),
         Err(_) => {
             let cause = Cause::timed_out("waiting for another read of the same key", arrived.elapsed());
-            return Err(Unanswered::Unavailable(BreakerError::Unavailable(cause).into()));
+            return unavailable(BreakerError::Unavailable(cause));
         }
-    };
+    }
     let result = primary(CallOptions { spent: arrived.elapsed(), ..options }).await;
-    match &result {
-        Ok(value) => reader.store(&turn, value.clone()),
-        // A definite "no" outdates the earlier "yes".
-        Err(Unanswered::Definite(_)) => reader.forget(),
-        Err(Unanswered::Unavailable(_)) => {}
+    if !matches!(result, Err(Unanswered::Unavailable(_))) {
+        place.settle(result.as_ref().ok().cloned());
     }
     result
 }
 
 async fn substitute<K: Hash + Eq + Clone, V: Clone, E>(
     reader: Option<&Reader<'_, K, V>>,
-    replica: impl Future<Output = Option<(Result<V, E>, Duration)>>,
+    replica: impl Future<Output = Option<(Result<V, E>, Option<Duration>)>>,
     default: Option<V>,
 ) -> Result<Option<Answer<V>>, E> {
-    if let Some((result, age)) = replica.await {
-        if let Some(reader) = reader {
-            reader.supersede(result.as_ref().ok().cloned(), age);
-        }
-        return result.map(|value| Some(Answer { value, source: Source::Replica, age: Some(age) }));
+    let last_good = || {
+        let (value, age) = reader?.last_good()?;
+        Some(Answer { value: V::clone(&value), source: Source::LastGood, age: Some(age) })
+    };
+    let Some((result, age)) = replica.await else {
+        return Ok(last_good().or(default.map(|value| Answer { value, source: Source::Default, age: None })));
+    };
+    if let Some((reader, age)) = reader.zip(age) {
+        reader.supersede(result.as_ref().ok().cloned(), age);
     }
-    Ok(match reader.and_then(Reader::last_good) {
-        Some((value, age)) => {
-            Some(Answer { value: V::clone(&value), source: Source::LastGood, age: Some(age) })
-        }
-        None => default.map(|value| Answer { value, source: Source::Default, age: None }),
-    })
+    match result {
+        Ok(value) => Ok(Some(Answer { value, source: Source::Replica, age })),
+        // A value that is still held may be of a row that has yet to reach the replica.
+        Err(error) => last_good().map(Some).ok_or(error),
+    }
 }
 
 impl CircuitBreaker {

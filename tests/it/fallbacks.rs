@@ -107,8 +107,54 @@ async fn one_key_loads_once_at_a_time_and_callers_read_their_own_writes() {
     let answers = join_all((0..100).map(|version| load(&breaker, &cache, 1, 100, Some(version)))).await;
     assert_eq!(breaker.metrics().successes, 2);
     assert!(
-        answers[1..].iter().all(|&answer| answer == Some((1, Source::Primary))),
+        answers[1..].iter().all(|&answer| answer == Some((99, Source::Primary))),
         "none got the load that began before it"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_stalled_load_does_not_starve_those_behind_it() {
+    for patience in [Some(ms(250)), None] {
+        let config = Config { deadline: Some(ms(1_000)), ..Config::for_database() };
+        let breaker = CircuitBreaker::with_clock("test", config, Clock::tokio()).unwrap();
+        let cache = Cache::new(10, ms(60_000));
+        load(&breaker, &cache, 1, 0, Some(0)).await;
+        let sources = traffic(400, 5, |index| {
+            let (breaker, cache) = (breaker.clone(), cache.clone());
+            async move {
+                let read = breaker.fallback().last_good(&cache, 1);
+                let read = if let Some(wait) = patience { read.after(wait) } else { read };
+                let work =
+                    async { Ok::<_, String>((pause(if index == 0 { 60_000 } else { 20 }).await, 1).1) };
+                read.execute(work).await.unwrap().source
+            }
+        })
+        .await;
+        assert!(sources[10..].iter().all(|&source| source == Source::Primary), "{patience:?}");
+        assert_eq!(breaker.metrics().opened, 0);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn reads_of_a_missing_key_do_not_run_one_by_one() {
+    let (breaker, cache, started) = (generic(), Cache::new(10, ms(5_000)), tokio::time::Instant::now());
+    let missing = |_| {
+        let work = async { Err((pause(100).await, "no such key").1) };
+        breaker.fallback().last_good(&cache, 1).execute_with(|_| Outcome::Success, work)
+    };
+    let replies = join_all((0..100).map(missing)).await;
+    assert!(replies.iter().all(|reply| matches!(reply, Err(Error::Call("no such key")))));
+    assert_eq!(started.elapsed(), ms(300));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_queue_for_one_key_is_bounded() {
+    let breaker = CircuitBreaker::new("test", Config { max_waiting: 5, ..Config::default() }).unwrap();
+    let cache = Cache::new(10, ms(5_000));
+    let answers = join_all((0..10).map(|_| load(&breaker, &cache, 1, 100, Some(7)))).await;
+    assert_eq!(
+        answers.iter().map(Option::is_some).collect::<Vec<_>>(),
+        [&[true; 6][..], &[false; 4]].concat()
     );
 }
 
@@ -182,4 +228,51 @@ async fn any_engine_can_have_a_replica_by_a_position_query() {
     eventually("it lags", async || replica.lag() > Some(ms(500))).await;
     copy.admin.execute("INSERT INTO t VALUES (1, 1)").await.unwrap();
     eventually("it catches up", async || replica.lag() <= Some(ms(500))).await;
+}
+
+#[tokio::test]
+async fn a_replica_s_no_row_does_not_outrank_a_newer_value() {
+    let (primary, copy) = (Rig::new(kinds::postgres).await, Rig::new(kinds::postgres).await);
+    let open = |rig: &Rig| GuardedPool::<Postgres>::builder(rig.url()).build().unwrap();
+    let (db, cache) = (open(&primary), Cache::new(10, ms(600_000)));
+    let replica = Replica::with_position(&db, open(&copy), ms(600_000), "SELECT count(*) FROM t").unwrap();
+    eventually("it is measured", async || replica.lag().is_some()).await;
+    primary.admin.execute("INSERT INTO t VALUES (1, 10)").await.unwrap();
+    assert_eq!(read(&db, &cache, 1).await.unwrap().value, 10);
+    primary.proxy().go_down();
+    let query = async |c: &mut Conn<Postgres>| sqlx::query_scalar("SELECT n FROM t").fetch_one(c).await;
+    let answer = db.fallback().replica(&replica).last_good(&cache, 1).read(query).await.unwrap();
+    assert_eq!((answer.value, answer.source), (10, Source::LastGood));
+    let uncached = db.fallback().replica(&replica).or(0).read(query).await;
+    assert!(matches!(uncached, Err(Error::Call(sqlx::Error::RowNotFound))));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_standby_that_the_pool_moved_to_is_not_taken_for_the_primary() {
+    let primary = Server::postgres();
+    let rig = Rig::on(kinds::postgres, Some(&primary)).await;
+    rig.admin.execute("INSERT INTO t VALUES (1, 10)").await.unwrap();
+    let replication = primary.proxy();
+    let standby = Server::standby_of(replication.port);
+    let standby_url = rig.url_at(standby.port);
+    let db = GuardedPool::<Postgres>::builder(rig.url()).failover(&standby_url).build().unwrap();
+    let pool = GuardedPool::<Postgres>::builder(&standby_url).name("replica").build().unwrap();
+    let (replica, cache) = (Replica::new(&db, pool, ms(1_000)).unwrap(), Cache::new(10, ms(600_000)));
+    eventually("it is measured", async || replica.lag().is_some()).await;
+    replication.freeze();
+    rig.admin.execute("UPDATE t SET n = 20").await.unwrap();
+    assert_eq!(read(&db, &cache, 1).await.unwrap().value, 20);
+    eventually("the cut shows as lag", async || replica.lag() > Some(ms(1_000))).await;
+
+    rig.proxy().go_down();
+    eventually("the standby answers", async || read(&db, &cache, 1).await.unwrap().value == 10).await;
+    let answer = read(&db, &cache, 1).await.unwrap();
+    assert_eq!((answer.source, answer.age), (Source::Replica, None));
+    pause(1_000).await;
+    let query = async |c: &mut Conn<Postgres>| sqlx::query_scalar("SELECT n FROM t").fetch_one(c).await;
+    let answer = db.fallback().replica(&replica).last_good(&cache, 1).read(query).await.unwrap();
+    assert_eq!((answer.value, answer.source), (20, Source::LastGood), "a lag limit still holds");
+
+    standby.psql("SELECT pg_promote()");
+    eventually("it is the primary", async || !read(&db, &cache, 1).await.unwrap().is_degraded()).await;
 }

@@ -58,12 +58,15 @@ impl<DB: Engine> Hosts<DB> {
         let stored = self.current.load(Relaxed);
         let current = stored % all.len();
         if let [only] = &all[..] {
+            // The list may have been replaced.
+            link.is_on_standby.store(false, Relaxed);
             return Self::open(link, only, purpose).await;
         }
         let (mut known, started) = (None, link.breaker.now());
         if purpose == Purpose::Pool {
             match Self::reach(link, &all[current], purpose).await {
                 Ok((connection, is_wanted)) if is_wanted || link.is_watching_for_writable() => {
+                    link.is_on_standby.store(!is_wanted, Relaxed);
                     return Ok(connection);
                 }
                 reached => known = Some(reached),
@@ -87,6 +90,7 @@ impl<DB: Engine> Hosts<DB> {
             tracing::warn!(target: "db_circuit_breaker", service = ?link.breaker.name(), host = chosen, writable = is_wanted, "moved to another host");
             link.retire_all();
         }
+        link.is_on_standby.store(!is_wanted, Relaxed);
         if !is_wanted {
             link.note_read_only();
         }
