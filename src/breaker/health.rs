@@ -64,6 +64,8 @@ pub(crate) struct Probes {
     answered_at: AtomicU64,
     passed_at: AtomicU64,
     refreshed_at: AtomicU64,
+    /// Successful calls at the last health report.
+    reported_successes: AtomicU64,
     /// Failed probes that are known not to mean an outage.
     pub excused: super::counters::Counter,
 }
@@ -179,6 +181,11 @@ impl CircuitBreaker {
     /// Starts a background probe if nothing has been heard of the dependency for a while.
     pub(crate) fn refresh_if_stale(&self) {
         let (probes, now) = (&self.0.probes, self.now());
+        // Only database calls note when they are answered.
+        let successes = self.0.counters.successes();
+        if probes.reported_successes.swap(successes, Relaxed) != successes && probes.answered_at() == 0 {
+            return probes.refreshed_at.store(now.max(1), Relaxed);
+        }
         let refreshed = probes.refreshed_at.load(Relaxed);
         let heard = probes.latest().map_or(0, |verdict| verdict.at).max(probes.answered_at()).max(refreshed);
         let is_stale = heard == 0 || now.saturating_sub(heard) >= STALE_AFTER;

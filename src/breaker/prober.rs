@@ -17,9 +17,13 @@ const SHORTEST_GAP: Duration = Duration::from_millis(50);
 pub(super) const LONGEST_GAP: Duration = Duration::from_millis(500);
 
 impl CircuitBreaker {
+    pub(crate) fn can_probe(&self) -> bool {
+        self.0.probes.has_check() && self.settings().probing
+    }
+
     /// Asks for a probe, because something hints that the dependency is gone.
     pub(crate) fn suspect(&self) {
-        if self.0.probes.has_check() && self.settings().probing {
+        if self.can_probe() {
             self.0.probes.suspected.store(true, SeqCst);
             self.wake_prober();
         }
@@ -40,8 +44,7 @@ impl CircuitBreaker {
 
     fn wants_probes(&self) -> bool {
         let probes = &self.0.probes;
-        probes.has_check()
-            && self.settings().probing
+        self.can_probe()
             && match self.circuit().state() {
                 CircuitState::Open => true,
                 _ if probes.suspected.load(SeqCst) || self.is_degraded(Degradation::ReadOnly) => true,

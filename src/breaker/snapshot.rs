@@ -139,7 +139,8 @@ impl CircuitBreaker {
         ];
         let codes: Vec<_> = raised.into_iter().filter_map(|(raised, code)| raised.then_some(code)).collect();
         let status = match state {
-            CircuitState::Open => HealthStatus::Fail,
+            // A dry run must not take a pod out of rotation.
+            CircuitState::Open if mode != Mode::Shadow || probe_failed => HealthStatus::Fail,
             // A timed trial in the middle of an outage is no recovery.
             CircuitState::HalfOpen if probe_failed => HealthStatus::Fail,
             _ if codes.is_empty() && mode == Mode::Automatic => HealthStatus::Pass,

@@ -104,6 +104,7 @@ impl CircuitBreakerManager {
     ) -> Result<CircuitBreaker, ConfigError> {
         let new = CircuitBreaker::new(service, config.clone())?;
         let mut registry = self.write();
+        let is_new = !registry.entries.contains_key(service);
         let entry =
             registry.entries.entry(service.into()).or_insert_with(|| Entry::new(new, Origin::Configured));
         if entry.is_on_demand() {
@@ -112,7 +113,9 @@ impl CircuitBreakerManager {
         let breaker = entry.breaker.clone();
         drop(registry);
         breaker.set_config(config)?;
-        self.welcome(&breaker);
+        if is_new {
+            self.welcome(&breaker);
+        }
         Ok(breaker)
     }
 
@@ -134,10 +137,13 @@ impl CircuitBreakerManager {
             Some(old) if old.origin == Origin::Configured => old.breaker.config(),
             _ => registry.config_by_spelling(breaker.name()).unwrap_or_else(|| breaker.config()),
         };
-        registry.entries.insert(breaker.name().into(), Entry::new(breaker.clone(), Origin::Registered));
+        let old =
+            registry.entries.insert(breaker.name().into(), Entry::new(breaker.clone(), Origin::Registered));
         drop(registry);
         breaker.set_config(config)?;
-        self.welcome(breaker);
+        if old.is_none_or(|old| !Arc::ptr_eq(&old.breaker.0, &breaker.0)) {
+            self.welcome(breaker);
+        }
         Ok(())
     }
 

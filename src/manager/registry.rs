@@ -64,13 +64,13 @@ impl Entry {
 
 /// All that is left of a service's name in an environment variable's.
 pub fn spelled(name: &str) -> String {
-    name.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_").trim_matches('_').to_owned()
+    name.to_lowercase().replace(|c: char| !c.is_ascii_alphanumeric(), "_")
 }
 
 #[derive(Debug)]
 pub struct Registry {
     pub entries: HashMap<Box<str>, Entry>,
-    /// The configs of services that only the environment names, by that spelling.
+    /// The settings' configs, for services whose names are [`spelled`] like their keys.
     pub by_spelling: HashMap<String, CircuitBreakerConfig>,
     pub capacity: usize,
     pub idle_limit: Millis,

@@ -67,6 +67,10 @@ pub struct HealthReport {
     pub store: Option<HealthStatus>,
 }
 
+fn has_port(name: &str) -> bool {
+    name.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok())
+}
+
 pub(super) fn status_of(breaker: &CircuitBreaker) -> ServiceStatus {
     ServiceStatus { name: breaker.name().to_owned(), health: breaker.health(), metrics: breaker.metrics() }
 }
@@ -111,7 +115,7 @@ impl CircuitBreakerManager {
             breaker.refresh_if_stale();
             let health = breaker.health();
             report.ready &= health.status != HealthStatus::Fail || !breaker.settings().gates_readiness;
-            if origin == Origin::Host {
+            if origin == Origin::Host || (origin == Origin::Configured && has_port(breaker.name())) {
                 report.hosts = report.hosts.max(Some(health.status));
             } else {
                 report.status = report.status.max(health.status);

@@ -74,6 +74,74 @@ async fn a_restart_restores_an_open_circuit_unless_it_was_reset_meanwhile() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_restored_breaker_that_can_probe_lets_its_first_calls_try() {
+    let fleet = Fleet::default();
+    let first = instance(&fleet, "a").await;
+    trip(&first.breaker("api").unwrap());
+    pause(1_000).await;
+    drop(first);
+    let breaker = CircuitBreaker::new("api", Config::default()).unwrap();
+    breaker.set_health_check(|| ready(Ok(())));
+    instance(&fleet, "a").await.register(&breaker).unwrap();
+    let permits = [(); 4].map(|()| breaker.admit());
+    assert_eq!(permits.each_ref().map(Result::is_ok), [true, true, true, false]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reload_does_not_bring_back_a_hold_that_was_ended() {
+    let fleet = Fleet::default();
+    let (manager, breaker) =
+        (instance(&fleet, "a").await, CircuitBreaker::new("api", Config::default()).unwrap());
+    manager.register(&breaker).unwrap();
+    fleet.hold("api", Mode::HoldOpen, ms(600_000), author()).await.unwrap();
+    pause(1_000).await;
+    assert_eq!(state(&manager), Open);
+    manager.reset("api");
+    manager.configure("api", Config::strict()).unwrap();
+    manager.register(&breaker).unwrap();
+    assert_eq!(state(&manager), Closed);
+}
+
+#[tokio::test(start_paused = true)]
+async fn shadow_mode_fails_no_health_route_and_opens_no_peer() {
+    let fleet = Fleet::default();
+    let [shadows @ .., enforcing] = &join_all(["a", "b", "c"].map(|name| instance(&fleet, name))).await[..]
+    else {
+        unreachable!()
+    };
+    assert_eq!(state(enforcing), Closed);
+    for manager in shadows {
+        let breaker =
+            manager.configure("api", Config { gates_readiness: true, ..Config::default() }).unwrap();
+        breaker.set_mode(Mode::Shadow, None);
+        (0..5).for_each(|_| breaker.admit().unwrap().failure("down"));
+    }
+    pause(3_000).await;
+    let report = shadows[0].health_report();
+    assert_eq!(
+        (state(&shadows[0]), report.status, report.ready, state(enforcing)),
+        (Open, HealthStatus::Warn, true, Closed)
+    );
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn instances_find_an_sqlite_store_that_was_deleted_and_made_again() {
+    let dir = tempfile::tempdir().unwrap();
+    let open = || Fleet::open(&format!("sqlite:{}", dir.path().join("state.db").display()), "shop").unwrap();
+    let manager = instance(&open(), "a").await;
+    eventually("sharing works", async || manager.health_report().store == Some(HealthStatus::Pass)).await;
+    for file in ["state.db-shm", "state.db-wal", "state.db"] {
+        std::fs::remove_file(dir.path().join(file)).unwrap();
+    }
+    eventually("a hold arrives", async || {
+        let is_sent = open().hold("api", Mode::HoldOpen, ms(600_000), author()).await.is_ok();
+        pause(500).await;
+        is_sent && state(&manager) == Open
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_breaker_without_a_probe_follows_only_a_majority() {
     let fleet = Fleet::default();
     let managers = join_all(["a", "b", "c", "d", "e"].map(|name| instance(&fleet, name))).await;

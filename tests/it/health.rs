@@ -87,3 +87,29 @@ async fn bodies_give_codes_and_nothing_of_the_connection() {
         assert_eq!(status(&url, "/health/ready").await, 200, "readiness is not gated by default");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_service_whose_calls_succeed_is_not_probed() {
+    let manager = CircuitBreakerManager::with_defaults();
+    let breaker = CircuitBreaker::with_clock("api", Config::default(), Clock::tokio()).unwrap();
+    breaker.set_health_check(async || Err("its token has expired".into()));
+    manager.register(&breaker).unwrap();
+    for _ in 0..20 {
+        breaker.admit().unwrap().success();
+        assert_eq!(manager.health_report().status, HealthStatus::Pass);
+        pause(1_000).await;
+    }
+    pause(5_000).await;
+    manager.health_report();
+    pause(1_000).await;
+    assert_eq!(manager.health_report().status, HealthStatus::Fail, "without calls, the probe decides");
+}
+
+#[test]
+fn a_configured_host_stays_out_of_the_report() {
+    let manager = CircuitBreakerManager::with_defaults();
+    trip(&manager.configure("api.example.com:443", Config::default()).unwrap());
+    let report = manager.health_report();
+    assert_eq!((report.status, report.hosts), (HealthStatus::Warn, Some(HealthStatus::Fail)));
+    assert!(report.checks.is_empty());
+}

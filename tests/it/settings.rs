@@ -57,12 +57,18 @@ fn a_variable_finds_a_service_that_only_the_code_names() {
     let manager = CircuitBreakerManager::with_defaults();
     let register = |name| manager.register(&CircuitBreaker::new(name, Config::default()).unwrap()).unwrap();
     register("Early-DB");
-    manager.apply(&Settings::from_variables(variables).unwrap()).unwrap();
+    let settings = Settings::from_variables(variables).unwrap();
+    manager.apply(&settings).unwrap();
     register("orders-db");
     for name in ["Early-DB", "orders-db", "api.example.com:443"] {
         assert_eq!(manager.breaker(name).unwrap().config().deadline, Some(ms(5_000)), "{name}");
     }
     assert!(manager.get("orders_db").is_none());
+    assert_eq!(manager.breaker("/orders/db").unwrap().config(), Config::default());
+
+    let from_export = CircuitBreakerManager::with_defaults();
+    from_export.apply(&load(settings.export().to_string(), &[]).unwrap()).unwrap();
+    assert_eq!(from_export.breaker("orders-db").unwrap().config().deadline, Some(ms(5_000)));
 }
 
 #[test]

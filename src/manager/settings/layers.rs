@@ -100,6 +100,7 @@ impl Layers {
 
     /// Adds `CIRCUIT_BREAKER_NAMESPACE` and each `CIRCUIT_BREAKER_<SERVICE>__<KEY>`.
     pub fn add_environment(&mut self, environment: &BTreeMap<String, String>) {
+        let trimmed = |name: &str| spelled(name).trim_matches('_').to_owned();
         for (variable, text) in environment {
             let Some(name) = variable.strip_prefix(PREFIX) else { continue };
             let written = Written { text: text.clone(), origin: variable.clone() };
@@ -107,10 +108,10 @@ impl Layers {
                 None if name == "NAMESPACE" => (&mut self.top, name),
                 // Others with the prefix need not be ours: Kubernetes makes some from service names.
                 None => continue,
-                Some((service, key)) if spelled(service) == "defaults" => (&mut self.defaults, key),
+                Some((service, key)) if trimmed(service) == "defaults" => (&mut self.defaults, key),
                 Some((service, key)) => {
                     let known =
-                        self.services.keys().find(|known| spelled(known) == spelled(service)).cloned();
+                        self.services.keys().find(|known| trimmed(known) == trimmed(service)).cloned();
                     (self.services.entry(known.unwrap_or_else(|| spelled(service))).or_default(), key)
                 }
             };

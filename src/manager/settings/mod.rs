@@ -204,8 +204,7 @@ impl ServiceSettings {
         &self.config
     }
 
-    /// False if only the environment names it. Then `orders_db` also stands for `orders-db`, and
-    /// for any other name that a variable would spell alike.
+    /// False if only the environment names it, so that `orders_db` may stand for `orders-db`.
     pub fn has_exact_name(&self) -> bool {
         self.has_exact_name
     }
@@ -231,16 +230,16 @@ impl CircuitBreakerManager {
     /// state, so this also serves to reload.
     pub fn apply(&self, settings: &Settings) -> Result<(), ConfigError> {
         self.set_defaults(settings.defaults.config.clone())?;
-        let (exact, spelled): (Vec<_>, Vec<_>) =
-            settings.services.iter().partition(|(_, service)| service.has_exact_name);
         self.write().by_spelling =
-            spelled.into_iter().map(|(name, service)| (name.clone(), service.config.clone())).collect();
+            settings.services.iter().map(|(name, service)| (name.clone(), service.config.clone())).collect();
         for breaker in self.breakers() {
             let config = self.read().config_by_spelling(breaker.name());
             config.map(|config| breaker.set_config(config)).transpose()?;
         }
-        exact
-            .into_iter()
+        settings
+            .services
+            .iter()
+            .filter(|(_, service)| service.has_exact_name)
             .try_for_each(|(name, service)| self.configure(name, service.config.clone()).map(drop))
     }
 

@@ -44,7 +44,8 @@ impl ServiceOrders {
         let is_untried = breaker.latest_transition().is_none() && breaker.0.counters.successes() == 0;
         if let Some(left) = self.open_until.and_then(left).filter(|_| is_untried) {
             breaker.trip(breaker.circuit(), Reason::Restored);
-            breaker.reopen_within(left);
+            // With a probe to open it again, a few trials spare start-up code a needless rejection.
+            breaker.reopen_within(if breaker.can_probe() { Duration::ZERO } else { left });
         }
     }
 }

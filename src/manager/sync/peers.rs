@@ -58,7 +58,7 @@ impl Peers {
         }
         for breaker in &manager.breakers() {
             let (votes, is_news) = reports.get(breaker.name()).copied().unwrap_or_default();
-            if breaker.0.probes.has_check() && breaker.settings().probing {
+            if breaker.can_probe() {
                 if is_news {
                     breaker.suspect();
                 }

@@ -9,7 +9,7 @@ use std::{
 use tokio::time::Instant;
 
 use crate::{
-    breaker::{CircuitBreaker, HealthStatus},
+    breaker::{CircuitBreaker, HealthStatus, Mode},
     circuit::{CircuitState, Reason, millis},
     manager::CircuitBreakerManager,
     store::{Alarm, Fleet, Instance, Memory, Record, RecordKind, ServiceRecord, StoreError, encode},
@@ -103,9 +103,10 @@ fn describe(breaker: &CircuitBreaker) -> ServiceRecord {
 
 fn outages(breakers: &[CircuitBreaker]) -> (Alarm, Memory) {
     let (mut alarm, mut memory) = (Alarm::default(), Memory::default());
-    for breaker in
-        breakers.iter().filter(|breaker| breaker.circuit().state() == CircuitState::Open).take(MAX_SERVICES)
-    {
+    let is_open = |breaker: &&CircuitBreaker| {
+        breaker.circuit().state() == CircuitState::Open && breaker.mode() != Mode::Shadow
+    };
+    for breaker in breakers.iter().filter(is_open).take(MAX_SERVICES) {
         let (config, is_confirmed) = (breaker.settings(), breaker.probe_failure().is_some());
         let remaining = if is_confirmed {
             millis(config.recovery_timeout)

@@ -1,4 +1,8 @@
-use std::time::Duration;
+use std::{
+    io,
+    path::{Path, PathBuf},
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use sqlx::{
@@ -43,18 +47,40 @@ impl Server for SqliteConnectOptions {
             // This does not wait for a lock. It fails only while another instance is doing the same.
             let _ = connection.execute("PRAGMA journal_mode = WAL").await;
         }
-        Ok(Box::new(connection))
+        let path = self.get_filename().to_owned();
+        Ok(Box::new(OpenFile { connection, inode: inode(&path), path }))
     }
 }
 
+/// A connection goes on working when its file is deleted, but then nobody else sees its records.
+struct OpenFile {
+    connection: SqliteConnection,
+    path: PathBuf,
+    inode: Option<u64>,
+}
+
+#[cfg(unix)]
+fn inode(path: &Path) -> Option<u64> {
+    path.metadata().ok().as_ref().map(std::os::unix::fs::MetadataExt::ino)
+}
+
+/// There, a file that SQLite has open cannot be deleted.
+#[cfg(not(unix))]
+fn inode(_: &Path) -> Option<u64> {
+    None
+}
+
 #[async_trait]
-impl Session for SqliteConnection {
+impl Session for OpenFile {
     async fn script(&mut self, sql: &str) -> sqlx::Result<Vec<Row>> {
         self.query(sql, &[]).await
     }
 
     async fn query(&mut self, sql: &str, parameters: &[&str]) -> sqlx::Result<Vec<Row>> {
+        if inode(&self.path) != self.inode {
+            return Err(io::Error::other("the store's file was deleted or replaced").into());
+        }
         let query = sqlx::query_as(AssertSqlSafe(sql.to_owned()));
-        parameters.iter().fold(query, |query, text| query.bind(*text)).fetch_all(self).await
+        parameters.iter().fold(query, |query, text| query.bind(*text)).fetch_all(&mut self.connection).await
     }
 }
