@@ -147,28 +147,25 @@ fn explain_timeout(link: &Link, watch: &Watch<'_>) -> NoConnection {
 /// Pings a connection that has been idle, and marks it dead if it does not answer in time.
 pub async fn passes_check(connection: &mut impl Session) -> bool {
     let trace = connection.trace().clone();
-    passes(&trace, connection.ping()).await
+    let Err(fault) = check(&trace, connection.ping()).await else { return true };
+    // Whatever muted this one has muted the rest, and each would take as long to find.
+    if fault.cause.kind() == CauseKind::TimedOut && !trace.link.dials.is_in_doubt() {
+        trace.link.retire(trace.epoch);
+    }
+    false
 }
 
-async fn passes(trace: &Trace, check: impl Future<Output = Result<(), Fault>>) -> bool {
+async fn check(trace: &Trace, ask: impl Future<Output = Result<(), Fault>>) -> Result<(), Fault> {
     // In case the caller leaves half-way.
     trace.mark(Seen::DIRTY | Seen::HALTED);
-    match within(trace.link.patience(), "the check", check).await {
-        Ok(()) => trace.unmark(Seen::DIRTY | Seen::HALTED),
-        Err(fault) => {
-            trace.mark(Seen::DEAD);
-            // Whatever muted this one has muted the rest, and each would take as long to find.
-            if fault.cause.kind() == CauseKind::TimedOut && !trace.link.dials.is_in_doubt() {
-                trace.link.retire(trace.epoch);
-            }
-        }
-    }
-    !trace.saw(Seen::DEAD)
+    within(trace.link.patience(), "the check", ask).await.inspect_err(|_| trace.mark(Seen::DEAD))?;
+    trace.unmark(Seen::DIRTY | Seen::HALTED);
+    Ok(())
 }
 
 pub async fn any_answers(pool: &impl Source, link: &Arc<Link>) -> bool {
     match pool.checkout(link).await {
-        Ok(mut connection) => passes(&connection.trace().clone(), connection.probe()).await,
+        Ok(mut connection) => check(&connection.trace().clone(), connection.probe()).await.is_ok(),
         Err(_) => false,
     }
 }

@@ -39,7 +39,7 @@ pub struct Link {
     /// Connections that calls hold, or that are being checked after one.
     pub in_use: AtomicUsize,
     pub is_replica: AtomicBool,
-    /// None of the pool's several hosts is writable, so the one in use may be behind.
+    /// The pool has moved to a host that is not writable, and may be behind.
     pub is_on_standby: AtomicBool,
     pub classifier: Mutex<Option<Arc<Classifier>>>,
     pub last_used: LastUsed,
@@ -163,7 +163,7 @@ impl Link {
 
     #[inline]
     pub fn note_writable(&self) {
-        if self.breaker.is_degraded(Degradation::ReadOnly) {
+        if self.breaker.is_degraded(Degradation::ReadOnly) || self.is_on_standby.load(Relaxed) {
             self.breaker.end_degradation(Degradation::ReadOnly);
             self.retire_all();
             self.is_on_standby.store(false, Relaxed);

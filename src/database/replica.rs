@@ -231,30 +231,31 @@ impl<'a, P: DatabasePool, V: Clone, Key: Hash + Eq + Clone> Fallback<'a, Databas
     ) -> Result<Answer<V>, Error<E>> {
         let DatabaseRead { primary, replica } = self.primary;
         let again = work.clone();
-        let is_on_standby = || primary.database.0.is_on_standby.load(Relaxed);
+        // The pool may move during the read, either way.
+        let is_on_standby = &primary.database.0.is_on_standby;
+        let was_on_standby = is_on_standby.load(Relaxed);
+        let is_standby = || was_on_standby || is_on_standby.load(Relaxed);
+        // Whoever names a replica has set a lag limit, which a standby must not get around.
+        let is_barred = || replica.is_some() && is_standby();
         let from_primary = |options| async move {
-            if !is_on_standby() {
+            if !is_barred() {
                 match primary.run(options).repeat(Intent::Read, work).await {
                     Err(error @ Error::Breaker(_)) => return Err(Unanswered::Unavailable(error)),
-                    // The pool has moved during the read.
-                    _ if is_on_standby() => {}
+                    _ if is_barred() => {}
                     result => return result.map_err(Unanswered::Definite),
                 }
             }
             Err(Unanswered::Unavailable(BreakerError::Unavailable(no_primary()).into()))
         };
         let from_replica = async move {
-            let (pool, as_of) = match replica {
-                Some(replica) => (&replica.pool, Some(replica.current_as_of()?)),
-                None => (is_on_standby().then_some(primary)?, None),
-            };
-            let result = match pool.read(again).await {
-                Ok(value) => Ok(value),
-                Err(Error::Call(error)) => Err(error),
-                Err(Error::Breaker(_)) => return None,
-            };
-            Some((result, as_of.map(|as_of| as_of.elapsed())))
+            let replica = replica?;
+            let as_of = replica.current_as_of()?;
+            match replica.pool.read(again).await {
+                Ok(value) => Some((Ok(value), as_of.elapsed())),
+                Err(Error::Call(error)) => Some((Err(error), as_of.elapsed())),
+                Err(Error::Breaker(_)) => None,
+            }
         };
-        self.plan.resolve(&primary.database, primary.options, from_primary, from_replica).await
+        self.plan.resolve(&primary.database, primary.options, from_primary, is_standby, from_replica).await
     }
 }

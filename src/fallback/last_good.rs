@@ -134,12 +134,14 @@ impl<K: Hash + Eq + Clone, V> Place<'_, K, V> {
     }
 
     /// Takes in the primary's answer. `None` is a definite "no", which outdates the earlier "yes".
-    pub fn settle(self, value: Option<V>) {
+    /// One that may not be current is only shared.
+    pub fn settle(self, value: Option<V>, is_current: bool) {
         let (Reader { cache, key, .. }, Some((began, as_of))) = (self.reader, self.turn) else { return };
         let (value, mut entries) = (value.map(Arc::new), lock(&cache.0));
         let shared = entries.load(key).note_answer(began, value.clone());
         let is_kept = entries.capacity > 0 && entries.load(key).invalidated < began;
         let replaced = match value {
+            _ if !is_current => None,
             Some(value) if is_kept => entries.values.push(key.clone(), Stored { value, as_of }),
             _ => entries.values.pop_entry(key),
         };

@@ -91,63 +91,66 @@ impl<V: Clone, K: Hash + Eq + Clone> Fallback<'_, Call<'_>, V, K> {
                 _ => Unanswered::Definite(error),
             })
         };
-        self.plan.resolve(call.breaker, call.options, primary, async { None }).await
+        self.plan.resolve(call.breaker, call.options, primary, || false, async { None }).await
     }
 }
 
 impl<V: Clone, K: Hash + Eq + Clone> Plan<'_, V, K> {
-    /// `replica` gives `None` if it cannot answer, and otherwise its answer with its age if known.
+    /// `replica` gives `None` if it cannot answer, and otherwise its answer with its age.
+    /// `is_standby` says whether `primary` leads to a server that may be behind by any amount.
     pub async fn resolve<E, F: Future<Output = Result<V, Unanswered<E>>>>(
         mut self,
         breaker: &CircuitBreaker,
         options: CallOptions,
         primary: impl FnOnce(CallOptions) -> F,
-        replica: impl Future<Output = Option<(Result<V, E>, Option<Duration>)>>,
+        is_standby: impl Fn() -> bool,
+        replica: impl Future<Output = Option<(Result<V, E>, Duration)>>,
     ) -> Result<Answer<V>, Error<E>> {
         let reader = self.cache.take().map(|(cache, key)| cache.reader(key));
         let reader = reader.as_ref();
-        let mut primary = pin!(load(reader, breaker, options, primary));
+        let mut primary = pin!(load(reader, breaker, options, primary, &is_standby));
         let patience = async {
             match self.patience {
                 Some(wait) => sleep(wait).await,
                 None => std::future::pending().await,
             }
         };
-        let fresh = |value| Answer { value, source: Source::Primary, age: Some(Duration::ZERO) };
-        let failure = tokio::select! {
+        let degraded = |answer: Answer<V>| {
+            breaker.0.counters.fallbacks.bump();
+            breaker.0.telemetry.fallback(answer.source);
+            breaker.degrade(Degradation::Fallback, breaker.settings().window);
+            answer
+        };
+        let answered = |result| match (result, is_standby()) {
+            (Ok(value), false) => Ok(Answer { value, source: Source::Primary, age: Some(Duration::ZERO) }),
+            (Ok(value), true) => Ok(degraded(Answer { value, source: Source::Replica, age: None })),
+            (Err(Unanswered::Definite(error)), true) => last_good(reader).map(degraded).ok_or(error),
+            (Err(Unanswered::Definite(error) | Unanswered::Unavailable(error)), _) => Err(error),
+        };
+        let mut failure = tokio::select! {
             biased;
             result = &mut primary => match result {
-                Ok(value) => return Ok(fresh(value)),
-                Err(Unanswered::Definite(error)) => return Err(error),
                 Err(Unanswered::Unavailable(error)) => Some(error),
+                result => return answered(result),
             },
             () = patience => None,
         };
         // A slow replica must not hide an answer that the primary has by now.
         let mut substitute = pin!(substitute(reader, replica, self.default));
-        let mut failure = failure;
         let answer = loop {
             tokio::select! {
                 biased;
                 result = &mut primary, if failure.is_none() => match result {
-                    Ok(value) => return Ok(fresh(value)),
-                    Err(Unanswered::Definite(error)) => return Err(error),
                     Err(Unanswered::Unavailable(error)) => failure = Some(error),
+                    result => return answered(result),
                 },
                 answer = &mut substitute => break answer.map_err(Error::Call)?,
             }
         };
         match (answer, failure) {
-            (Some(answer), _) => {
-                breaker.0.counters.fallbacks.bump();
-                breaker.0.telemetry.fallback(answer.source);
-                breaker.degrade(Degradation::Fallback, breaker.settings().window);
-                Ok(answer)
-            }
+            (Some(answer), _) => Ok(degraded(answer)),
             (None, Some(error)) => Err(error),
-            (None, None) => {
-                primary.await.map(fresh).map_err(|(Unanswered::Definite(e) | Unanswered::Unavailable(e))| e)
-            }
+            (None, None) => answered(primary.await),
         }
     }
 }
@@ -158,6 +161,7 @@ async fn load<K: Hash + Eq + Clone, V: Clone, E, F: Future<Output = Result<V, Un
     breaker: &CircuitBreaker,
     options: CallOptions,
     primary: impl FnOnce(CallOptions) -> F,
+    is_standby: impl Fn() -> bool,
 ) -> Result<V, Unanswered<E>> {
     let Some(reader) = reader else { return primary(options).await };
     let (arrived, mut place) = (Instant::now(), reader.place());
@@ -174,31 +178,36 @@ async fn load<K: Hash + Eq + Clone, V: Clone, E, F: Future<Output = Result<V, Un
     }
     let result = primary(CallOptions { spent: arrived.elapsed(), ..options }).await;
     if !matches!(result, Err(Unanswered::Unavailable(_))) {
-        place.settle(result.as_ref().ok().cloned());
+        place.settle(result.as_ref().ok().cloned(), !is_standby());
     }
     result
 }
 
 async fn substitute<K: Hash + Eq + Clone, V: Clone, E>(
     reader: Option<&Reader<'_, K, V>>,
-    replica: impl Future<Output = Option<(Result<V, E>, Option<Duration>)>>,
+    replica: impl Future<Output = Option<(Result<V, E>, Duration)>>,
     default: Option<V>,
 ) -> Result<Option<Answer<V>>, E> {
-    let last_good = || {
-        let (value, age) = reader?.last_good()?;
-        Some(Answer { value: V::clone(&value), source: Source::LastGood, age: Some(age) })
-    };
     let Some((result, age)) = replica.await else {
-        return Ok(last_good().or(default.map(|value| Answer { value, source: Source::Default, age: None })));
+        return Ok(last_good(reader).or(default.map(|value| Answer {
+            value,
+            source: Source::Default,
+            age: None,
+        })));
     };
-    if let Some((reader, age)) = reader.zip(age) {
+    if let Some(reader) = reader {
         reader.supersede(result.as_ref().ok().cloned(), age);
     }
     match result {
-        Ok(value) => Ok(Some(Answer { value, source: Source::Replica, age })),
+        Ok(value) => Ok(Some(Answer { value, source: Source::Replica, age: Some(age) })),
         // A value that is still held may be of a row that has yet to reach the replica.
-        Err(error) => last_good().map(Some).ok_or(error),
+        Err(error) => last_good(reader).map(Some).ok_or(error),
     }
+}
+
+fn last_good<K: Hash + Eq + Clone, V: Clone>(reader: Option<&Reader<'_, K, V>>) -> Option<Answer<V>> {
+    let (value, age) = reader?.last_good()?;
+    Some(Answer { value: V::clone(&value), source: Source::LastGood, age: Some(age) })
 }
 
 impl CircuitBreaker {

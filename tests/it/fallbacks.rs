@@ -255,11 +255,12 @@ async fn a_standby_that_the_pool_moved_to_is_not_taken_for_the_primary() {
     let replication = primary.proxy();
     let standby = Server::standby_of(replication.port);
     let standby_url = rig.url_at(standby.port);
-    let db = GuardedPool::<Postgres>::builder(rig.url()).failover(&standby_url).build().unwrap();
+    let builder = GuardedPool::<Postgres>::builder(rig.url()).config(unhurried(Config::for_database()));
+    let db = builder.failover(&standby_url).build().unwrap();
     let pool = GuardedPool::<Postgres>::builder(&standby_url).name("replica").build().unwrap();
     let (replica, cache) = (Replica::new(&db, pool, ms(1_000)).unwrap(), Cache::new(10, ms(600_000)));
     eventually("it is measured", async || replica.lag().is_some()).await;
-    replication.freeze();
+    replication.go_silent();
     rig.admin.execute("UPDATE t SET n = 20").await.unwrap();
     assert_eq!(read(&db, &cache, 1).await.unwrap().value, 20);
     eventually("the cut shows as lag", async || replica.lag() > Some(ms(1_000))).await;
@@ -273,6 +274,24 @@ async fn a_standby_that_the_pool_moved_to_is_not_taken_for_the_primary() {
     let answer = db.fallback().replica(&replica).last_good(&cache, 1).read(query).await.unwrap();
     assert_eq!((answer.value, answer.source), (20, Source::LastGood), "a lag limit still holds");
 
+    let slow =
+        async |c: &mut Conn<Postgres>| sqlx::query_scalar("SELECT n FROM t, pg_sleep(20)").fetch_one(c).await;
+    let answer = db.fallback().last_good(&cache, 1).after(ms(50)).read(slow).await.unwrap();
+    assert_eq!((answer.value, answer.source), (20, Source::LastGood), "and so does the wait");
+
     standby.psql("SELECT pg_promote()");
     eventually("it is the primary", async || !read(&db, &cache, 1).await.unwrap().is_degraded()).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_primary_that_turns_read_only_is_still_the_primary() {
+    let rig = Rig::new(kinds::postgres).await;
+    rig.admin.execute("INSERT INTO t VALUES (1, 10)").await.unwrap();
+    let builder = GuardedPool::<Postgres>::builder(rig.url()).config(unhurried(Config::for_database()));
+    let db = builder.failover(rig.url_at(free_port())).connect().await.unwrap();
+    let lock = format!("ALTER DATABASE {} SET default_transaction_read_only = on", rig.name);
+    rig.admin.execute(lock).await.unwrap();
+    db.breaker().check_health().await.unwrap().unwrap();
+    assert!(db.health().degraded.contains(&Degradation::ReadOnly));
+    assert_eq!(read(&db, &Cache::new(10, ms(5_000)), 1).await.unwrap().source, Source::Primary);
 }

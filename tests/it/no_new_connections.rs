@@ -117,7 +117,7 @@ async fn a_busy_pool_is_spared_too_while_connects_hang(kind: Kind) {
 
 async fn connections_lost_together_count_once_though_the_rest_are_spared(kind: Kind) {
     let rig = Rig::new(kind).await;
-    let db = rig.db_with(6, unhurried(Config::for_database()));
+    let db = rig.db_with(6, unhurried(Config { probing: false, ..Config::for_database() }));
     db.fill().await;
     rig.proxy().refuse();
     db.breaker.check_health().await.unwrap().unwrap_err();

@@ -10,6 +10,7 @@ on_each!(networked:
     a_refusing_database_opens_the_circuit_and_its_return_closes_it,
     a_silent_database_releases_waiters_and_then_statements,
     a_proxy_that_answers_pings_does_not_hide_a_silent_database,
+    a_probe_that_queues_at_a_pooler_does_not_retire_the_pool,
     each_cause_is_named,
     a_busy_pool_is_no_outage,
     the_prober_keeps_out_of_the_pool,
@@ -90,9 +91,8 @@ async fn a_short_silence_spares_statements_and_does_not_hold_up_recovery(kind: K
 
 async fn a_proxy_that_answers_pings_does_not_hide_a_silent_database(kind: Kind) {
     let rig = Rig::new(kind).await;
-    let db = rig.db();
+    let db = rig.db_with(10, Config { probe_timeout: Some(ms(1_000)), ..Config::for_database() });
     db.fill().await;
-    db.time_a_connect().await;
     rig.proxy().trap("SELECT 1", Trap::FreezeEach);
     let error = db.execute("SELECT 1").await.unwrap_err();
     assert!(error.to_string().contains("silent"), "{error}");
@@ -117,7 +117,6 @@ async fn mute_connections_are_retired_though_the_silence_ends_in_a_start_up(kind
     let rig = Rig::new(kind).await;
     let db = rig.db_with(16, Config::for_database());
     db.fill().await;
-    db.time_a_connect().await;
     rig.proxy().go_silent();
     trip(&db.breaker);
     let fails_with = async |kind| cause_kind(db.execute("SELECT 1").await) == kind;
@@ -127,6 +126,15 @@ async fn mute_connections_are_retired_though_the_silence_ends_in_a_start_up(kind
     eventually("a probe is turned away", async || fails_with(CauseKind::NotAccepting).await).await;
     rig.proxy().switch(rig.port);
     eventually("none is left", async || db.status().idle == 0).await;
+}
+
+async fn a_probe_that_queues_at_a_pooler_does_not_retire_the_pool(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let db = rig.db_with(4, unhurried(Config { probing: false, ..Config::for_database() }));
+    db.fill().await;
+    rig.proxy().trap("SELECT 1", Trap::FreezeEach);
+    db.breaker.check_health().await.unwrap().unwrap_err();
+    assert_eq!(db.status().idle, 3);
 }
 
 async fn each_cause_is_named(kind: Kind) {

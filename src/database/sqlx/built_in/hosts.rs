@@ -33,6 +33,8 @@ pub enum Purpose {
 pub struct Hosts<DB: Engine> {
     options: ArcSwap<Vec<Options<DB>>>,
     current: AtomicUsize,
+    /// If that host turns read-only, it still has every write.
+    last_writable: AtomicUsize,
 }
 
 /// A connection, and whether its server is the kind that the pool wants.
@@ -40,7 +42,7 @@ type Reached<DB> = Result<(<DB as sqlx::Database>::Connection, bool), Cause>;
 
 impl<DB: Engine> Hosts<DB> {
     pub fn new(options: Vec<Options<DB>>) -> Self {
-        Self { options: ArcSwap::from_pointee(options), current: 0.into() }
+        Self { options: ArcSwap::from_pointee(options), current: 0.into(), last_writable: usize::MAX.into() }
     }
 
     pub fn replace(&self, options: Vec<Options<DB>>) {
@@ -58,15 +60,18 @@ impl<DB: Engine> Hosts<DB> {
         let stored = self.current.load(Relaxed);
         let current = stored % all.len();
         if let [only] = &all[..] {
-            // The list may have been replaced.
-            link.is_on_standby.store(false, Relaxed);
-            return Self::open(link, only, purpose).await;
+            let connection = Self::open(link, only, purpose).await?;
+            // The list has been replaced.
+            if link.is_on_standby.load(Relaxed) {
+                link.note_writable();
+            }
+            return Ok(connection);
         }
         let (mut known, started) = (None, link.breaker.now());
         if purpose == Purpose::Pool {
             match Self::reach(link, &all[current], purpose).await {
                 Ok((connection, is_wanted)) if is_wanted || link.is_watching_for_writable() => {
-                    link.is_on_standby.store(!is_wanted, Relaxed);
+                    self.note_role(link, current, is_wanted);
                     return Ok(connection);
                 }
                 reached => known = Some(reached),
@@ -90,11 +95,18 @@ impl<DB: Engine> Hosts<DB> {
             tracing::warn!(target: "db_circuit_breaker", service = ?link.breaker.name(), host = chosen, writable = is_wanted, "moved to another host");
             link.retire_all();
         }
-        link.is_on_standby.store(!is_wanted, Relaxed);
+        self.note_role(link, chosen, is_wanted);
         if !is_wanted {
             link.note_read_only();
         }
         Ok(connection)
+    }
+
+    fn note_role(&self, link: &Link, host: usize, is_writable: bool) {
+        if is_writable {
+            self.last_writable.store(host, Relaxed);
+        }
+        link.is_on_standby.store(self.last_writable.load(Relaxed) != host, Relaxed);
     }
 
     /// Tries all hosts at once, until the current one has a verdict and some host is writable.
