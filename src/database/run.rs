@@ -265,6 +265,7 @@ impl<P: Source<Connection: SqlSession>> Run<'_, P> {
             Box::pin(acquit_if_idle(&mut connection, self.limit)).await;
         }
         self.conclude(&trace, &mut permit, started);
+        connection.mind_transaction();
         if trace.saw(Seen::RAW) && trace.implicit_commits.load(Relaxed) > 0 {
             link.baselines.note_needed();
         }
@@ -289,9 +290,12 @@ impl<P: Source<Connection: SqlSession>> Run<'_, P> {
         if !may_have_committed {
             return Err(failed);
         }
-        // A conflict's own error would tell the caller that all was undone.
-        if failed.setback.take() == Some(Setback::Conflict) {
-            let text = "the transaction met a conflict after a statement that may have committed part of it";
+        // The closure's or a conflict's own error would tell the caller that all was undone.
+        if failed.setback.take() == Some(Setback::Conflict) || trace.is_split() {
+            let text = format_args!(
+                "part of the transaction may have committed, and the rest did not: {}",
+                trace.doom()
+            );
             return Err(cut_off(Cause::new(CauseKind::Failed, text)).into());
         }
         let (only_reply_is_missing, cause) = (trace.saw(Seen::DEAD) && !has_escaped, trace.doom());
@@ -365,7 +369,11 @@ fn explain<E>(
             Failed { error: cut_off(fault.cause).into(), setback: Some(Setback::FAILURE) }
         }
         (Some(fault), _) if fault.kind == FaultKind::Broken && is_undone => cut_off(fault.cause).into(),
-        (_, Some(refusal)) => refusal.into(),
+        // Another statement of the call may have written, which the refusal would deny.
+        (_, Some(refusal)) => match cut_off(Cause::new(CauseKind::Failed, &refusal)) {
+            unknown if unknown.is_outcome_unknown() => unknown.into(),
+            _ => refusal.into(),
+        },
         _ => Failed {
             error: Error::Call(error),
             setback: trace.saw(Seen::CONFLICT).then_some(Setback::Conflict),

@@ -122,6 +122,9 @@ pub trait SqlSession: Session {
     /// Like [`Line::ask`], but traced, and with the driver's error.
     async fn control(&mut self, sql: &str) -> Result<Option<String>, Self::DriverError>;
 
+    /// Notes in the trace if the driver has ended the open transaction by itself.
+    fn mind_transaction(&self) {}
+
     /// How many statements that commit by themselves, such as DDL, the session has ever started.
     async fn count_implicit_commits(&mut self) -> Result<u64, Self::DriverError> {
         Ok(0)

@@ -160,10 +160,26 @@ impl Trace {
                 && !self.saw(Seen::AUDITED | Seen::READ_ONLY))
     }
 
+    /// The transaction can no longer commit, and part of it may have.
+    pub fn is_split(&self) -> bool {
+        self.saw(Seen::ESCAPED) && self.saw(Seen::DOOMED)
+    }
+
+    /// The driver has ended the transaction by itself, and what ran unseen since may have committed.
+    #[cfg(feature = "_sqlx")]
+    pub fn note_split(&self, cause: Cause) {
+        self.mark(Seen::ESCAPED | Seen::DOOMED);
+        self.find(|findings| {
+            findings.fault.get_or_insert(Fault { kind: FaultKind::NoTransaction, cause });
+        });
+    }
+
     /// Says why a statement must not be sent, if it must not.
     pub fn vet(&self, effects: Effects) -> Result<(), BreakerError> {
         let misuse = |text| BreakerError::Unavailable(Cause::new(CauseKind::Misconfigured, text));
-        let refusal = if self.saw(Seen::DOOMED) {
+        let refusal = if self.is_split() {
+            BreakerError::OutcomeUnknown(self.doom())
+        } else if self.saw(Seen::DOOMED) {
             BreakerError::RolledBack(self.doom())
         } else if self.saw(Seen::HALTED) {
             BreakerError::Unavailable(Cause::new(
@@ -180,10 +196,7 @@ impl Trace {
             return Ok(());
         } else {
             let refusal = self.link.breaker.saturated(Saturation::WritesStalled);
-            // An earlier statement may have written unseen, which `Saturated` would deny.
-            if self.saw(Seen::TRANSACTION) || !self.saw(Seen::RAW | Seen::SENT) {
-                self.find(|findings| findings.refusal = Some(refusal.clone()));
-            }
+            self.find(|findings| findings.refusal = Some(refusal.clone()));
             refusal
         };
         Err(refusal)

@@ -84,6 +84,7 @@ pub async fn begin<S: SqlSession>(
 }
 
 pub async fn commit<S: SqlSession>(session: &mut S) -> Result<(), NotCommitted<S::DriverError>> {
+    session.mind_transaction();
     let (dialect, trace) = (S::DIALECT, session.trace().clone());
     // Some errors make SQLite roll back by itself, after which a new BEGIN succeeds.
     if dialect.is_local && trace.saw(Seen::ERROR) && !trace.saw(Seen::DOOMED | Seen::RAW) {

@@ -123,6 +123,11 @@ async fn writes_that_wait_for_a_missing_standby_leave_room_for_reads() {
         Err(Error::Breaker(BreakerError::Saturated(Saturation::WritesStalled)))
     )));
     assert!(db.breaker.health().degraded.contains(&Degradation::WritesFailing));
+    let after_a_select = join_all((0..10).map(|_| db.run(How::Execute, ["SELECT 1", INSERT]))).await;
+    assert!(
+        after_a_select.iter().all(|reply| !matches!(reply, Err(Error::Call(_)))),
+        "a refusal inside the closure's error would deny what the SELECT may have written"
+    );
     eventually("no backend is left waiting", async || rig.running("INSERT").await == 0).await;
 
     require_standby("");

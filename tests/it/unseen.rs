@@ -1,6 +1,6 @@
 //! Statements on the driver's own connection cannot be watched, and still never apply twice.
 
-use sqlx::{Connection, Executor, MySql, MySqlConnection};
+use sqlx::{Connection, Executor, MySql, MySqlConnection, Postgres};
 
 use crate::prelude::*;
 
@@ -118,6 +118,59 @@ async fn a_deadlock_in_a_nested_transaction_is_rerun() {
     };
     join_all([0, 1].map(transfer)).await.into_iter().for_each(Result::unwrap);
     assert_eq!(rig.admin.number("SELECT sum(n) FROM t").await, 4);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_batch_that_carries_on_after_a_deadlock_is_not_applied_twice() {
+    let rig = Rig::new(kinds::mysql).await;
+    let (db, runs) = (GuardedPool::<MySql>::connect(rig.url()).await.unwrap(), AtomicUsize::new(0));
+    let item = async |c: &mut MySqlConnection, sql: &'static str| {
+        let mut nested = c.begin().await?;
+        nested.execute(sql).await?;
+        nested.commit().await
+    };
+    let batch = db.transaction(async |c| {
+        let deadlock = "ROLLBACK; SIGNAL SQLSTATE '40001' SET MYSQL_ERRNO = 1213";
+        let first = item(c, if runs.fetch_add(1, SeqCst) == 0 { deadlock } else { "DO 1" }).await;
+        // The first of these fails to begin, which makes sqlx take the next for the outermost.
+        first.and(item(c, "DO 1").await).and(item(c, INSERT).await)
+    });
+    let reply = batch.await;
+    assert_eq!(rig.admin.number("SELECT count(*) FROM t").await, 1);
+    assert!(reply.unwrap_err().is_outcome_unknown());
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn nothing_in_sight_autocommits_after_a_failed_nested_begin() {
+    let rig = Rig::new(kinds::postgres).await;
+    let db = GuardedPool::<Postgres>::connect(rig.url()).await.unwrap();
+    let end_it = async |c: &mut Conn<Postgres>| {
+        c.execute("SELECT 1 / 0").await.unwrap_err();
+        Connection::begin(&mut **c).await.map(drop).unwrap_err();
+        // It gets the error of a rollback that sqlx has queued.
+        (&mut **c).execute("SELECT 1").await.unwrap_err();
+    };
+    let watched = db.transaction(async |c| {
+        end_it(c).await;
+        c.execute(INSERT).await
+    });
+    assert!(watched.await.is_err());
+    let mut held = db.begin().await.unwrap();
+    end_it(&mut held).await;
+    assert!((&mut *held).execute(INSERT).await.is_err() && held.commit().await.is_err());
+    assert_eq!(rig.admin.number("SELECT count(*) FROM t").await, 0);
+
+    for (count, lingers) in [(1, 0), (2, 60_000)] {
+        let db = db.deadline(ms(3_000));
+        let unseen = db.transaction(async |c| {
+            end_it(c).await;
+            (&mut **c).execute(INSERT).await?;
+            pause(lingers).await;
+            Err::<(), _>(sqlx::Error::RowNotFound)
+        });
+        assert!(unseen.await.unwrap_err().is_outcome_unknown());
+        assert_eq!(rig.admin.number("SELECT count(*) FROM t").await, count);
+    }
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

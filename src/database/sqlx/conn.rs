@@ -17,11 +17,14 @@ use super::{
     rows::Watched,
     user_pool,
 };
-use crate::database::{
-    engine::{Dialect, Fault},
-    source::{Line, Session, SqlSession},
-    statement::Effects,
-    trace::{Seen, Trace},
+use crate::{
+    cause::{Cause, CauseKind},
+    database::{
+        engine::{Dialect, Fault},
+        source::{Line, Session, SqlSession},
+        statement::Effects,
+        trace::{Seen, Trace},
+    },
 };
 
 /// A guarded sqlx connection. `&mut Conn` is an `sqlx::Executor`, whose statements are watched.
@@ -106,6 +109,7 @@ impl<DB: Engine> Conn<DB> {
         effects: Option<Effects>,
         start: impl FnOnce(&'e mut DB::Connection, &'e Trace) -> stream::BoxStream<'e, sqlx::Result<T>>,
     ) -> Watched<'e, DB, T> {
+        self.mind_transaction();
         let inner = start(self.lease.as_mut().expect(LEASED).raw(), &self.trace);
         Watched::new(inner, effects, &self.trace, self.held.as_mut())
     }
@@ -188,6 +192,18 @@ impl<DB: Engine> SqlSession for Conn<DB> {
     async fn control(&mut self, sql: &str) -> sqlx::Result<Option<String>> {
         self.bar_commits(false);
         self.watch_one(None, |raw| DB::ask(raw, sql)).await
+    }
+
+    /// When a nested `begin()` fails or is dropped, sqlx rolls back the level around it. After that,
+    /// it takes each nested transaction for an outermost one, and really commits it.
+    fn mind_transaction(&self) {
+        let trace = &self.trace;
+        if trace.saw(Seen::RAW) && trace.saw(Seen::TRANSACTION) && !(**self).is_in_transaction() {
+            trace.note_split(Cause::new(
+                CauseKind::Failed,
+                "a nested begin() that failed ended the transaction",
+            ));
+        }
     }
 
     async fn count_implicit_commits(&mut self) -> sqlx::Result<u64> {
