@@ -40,13 +40,10 @@ async fn on_a_temporary_file() -> anyhow::Result<()> {
         .execute(&db)
         .await?;
     let intact = std::fs::read(&file)?;
-    drill(
-        &db,
-        "SELECT name FROM product",
-        || std::fs::write(&file, [0xff; 8192]),
-        || std::fs::write(&file, &intact),
-    )
-    .await
+    // In place: a query that found the file truncated would take it for a healthy, empty database.
+    let overwrite = |bytes: &[u8]| std::io::Write::write_all(&mut file.reopen()?, bytes);
+    drill(&db, "SELECT name FROM product", || overwrite(&vec![0xff; intact.len()]), || overwrite(&intact))
+        .await
 }
 
 #[cfg(any(feature = "postgres", feature = "mysql"))]
