@@ -164,8 +164,9 @@ impl Link {
     #[inline]
     pub fn note_writable(&self) {
         if self.breaker.is_degraded(Degradation::ReadOnly) || self.is_on_standby.load(Relaxed) {
-            self.breaker.end_degradation(Degradation::ReadOnly);
+            // First, so that whoever sees the all-clear gets no old connection.
             self.retire_all();
+            self.breaker.end_degradation(Degradation::ReadOnly);
             self.is_on_standby.store(false, Relaxed);
         }
     }

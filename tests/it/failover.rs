@@ -14,7 +14,7 @@ async fn the_pool_leaves_a_read_only_server(kind: Kind) {
     let old = if is_postgres { Server::postgres() } else { Server::mysql() };
     let new = Rig::new(kind).await;
     let rig = Rig::named(kind, Some(&old), new.name.clone()).await;
-    let db = rig.db_with(4, Config::for_database());
+    let db = rig.db_with(4, unhurried(Config::for_database()));
     db.fill().await;
     if is_postgres {
         old.psql("ALTER SYSTEM SET default_transaction_read_only = on");
@@ -31,9 +31,12 @@ async fn the_pool_leaves_a_read_only_server(kind: Kind) {
     }
     assert!(is_read_only() && db.opened() == 0);
 
+    // One that is on its way back to a user's sqlx pool could be handed on before it is closed.
+    eventually("every connection is back", async || db.status().idle == db.status().size).await;
     rig.proxy().switch(new.port);
     eventually("the prober finds the new primary", async || !is_read_only()).await;
-    assert!(join_all((0..8).map(|_| db.execute(INSERT))).await.iter().all(Result::is_ok));
+    let replies = join_all((0..8).map(|_| db.execute(INSERT))).await;
+    assert!(replies.iter().all(Result::is_ok), "{replies:?}");
     assert_eq!(new.admin.number("SELECT count(*) FROM t").await, 8);
     eventually("no session is left on the old server", async || rig.proxy().open_flows() <= 4).await;
 }
