@@ -138,8 +138,9 @@ impl<K: Hash + Eq + Clone, V> Place<'_, K, V> {
     pub fn settle(self, value: Option<V>, is_current: bool) {
         let (Reader { cache, key, .. }, Some((began, as_of))) = (self.reader, self.turn) else { return };
         let (value, mut entries) = (value.map(Arc::new), lock(&cache.0));
-        let shared = entries.load(key).note_answer(began, value.clone());
-        let is_kept = entries.capacity > 0 && entries.load(key).invalidated < began;
+        let load = entries.load(key);
+        let shared = load.note_answer(began, value.clone());
+        let is_kept = load.invalidated < began && entries.capacity > 0;
         let replaced = match value {
             _ if !is_current => None,
             Some(value) if is_kept => entries.values.push(key.clone(), Stored { value, as_of }),
@@ -185,12 +186,11 @@ impl<K: Hash + Eq + Clone, V> Reader<'_, K, V> {
 
 impl<K: Hash + Eq, V> Drop for Reader<'_, K, V> {
     fn drop(&mut self) {
-        let loads = &mut lock(&self.cache.0).loads;
-        if let Some(load) = loads.get_mut(&self.key) {
-            load.readers -= 1;
-            if load.readers == 0 {
-                loads.remove(&self.key);
-            }
+        let mut entries = lock(&self.cache.0);
+        let load = entries.load(&self.key);
+        load.readers -= 1;
+        if load.readers == 0 {
+            entries.loads.remove(&self.key);
         }
     }
 }

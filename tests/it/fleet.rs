@@ -14,6 +14,16 @@ async fn instance(fleet: &Fleet, name: &str) -> CircuitBreakerManager {
     manager
 }
 
+/// The instance was named `a`.
+async fn fleet_whose_instance_stopped_while_open() -> Fleet {
+    let fleet = Fleet::default();
+    let first = instance(&fleet, "a").await;
+    trip(&first.breaker("api").unwrap());
+    pause(1_000).await;
+    drop(first);
+    fleet
+}
+
 fn state(manager: &CircuitBreakerManager) -> CircuitState {
     manager.breaker("api").unwrap().state()
 }
@@ -53,11 +63,7 @@ async fn commands_arrive_within_a_second_and_only_once() {
 
 #[tokio::test(start_paused = true)]
 async fn a_restart_restores_an_open_circuit_unless_it_was_reset_meanwhile() {
-    let fleet = Fleet::default();
-    let first = instance(&fleet, "a").await;
-    trip(&first.breaker("api").unwrap());
-    pause(1_000).await;
-    drop(first);
+    let fleet = fleet_whose_instance_stopped_while_open().await;
     pause(20_000).await;
     assert!(fleet.instances().await.unwrap().items.is_empty(), "a dead instance ages out");
 
@@ -75,11 +81,7 @@ async fn a_restart_restores_an_open_circuit_unless_it_was_reset_meanwhile() {
 
 #[tokio::test(start_paused = true)]
 async fn a_restored_breaker_that_can_probe_lets_its_first_calls_try() {
-    let fleet = Fleet::default();
-    let first = instance(&fleet, "a").await;
-    trip(&first.breaker("api").unwrap());
-    pause(1_000).await;
-    drop(first);
+    let fleet = fleet_whose_instance_stopped_while_open().await;
     let breaker = CircuitBreaker::new("api", Config::default()).unwrap();
     breaker.set_health_check(|| ready(Ok(())));
     instance(&fleet, "a").await.register(&breaker).unwrap();
