@@ -162,6 +162,13 @@ impl Cause {
         self.detail.driver_error.as_ref()?.0.downcast_ref()
     }
 
+    /// That error by value, unless another cause shares it.
+    #[cfg(feature = "_sqlx")]
+    pub(crate) fn take_driver_error(&mut self) -> Option<sqlx::Error> {
+        let error = Arc::get_mut(&mut self.detail)?.driver_error.take()?;
+        error.0.downcast().ok().map(|error| *error)
+    }
+
     /// Describes `error` along with those of its sources that it does not already print.
     pub(crate) fn of(kind: CauseKind, error: &(dyn StdError + 'static)) -> Self {
         let mut message = String::new();

@@ -143,7 +143,16 @@ impl DatabaseError for ServerError {
         self
     }
 
+    // `downcast::<PgDatabaseError>()` needs the server's error by value, and sqlx cannot clone one.
     fn into_error(self: Box<Self>) -> BoxDynError {
-        self
+        let mut own = None;
+        let error = self.0.map_cause(|mut cause| {
+            own = cause.take_driver_error();
+            cause
+        });
+        match own.and_then(sqlx::Error::into_database_error) {
+            Some(server) => server.into_error(),
+            None => Box::new(Self(error)),
+        }
     }
 }

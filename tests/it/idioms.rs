@@ -270,6 +270,19 @@ macro_rules! idioms {
             }
 
             #[tokio::test]
+            async fn the_error_that_ended_a_session_can_be_taken_by_value() {
+                let (_rig, pool) = open(one()).await;
+                let kill = "SELECT pg_terminate_backend(pg_backend_pid())";
+                let alone = Executor::execute(&pool, kill).await.unwrap_err();
+                let mut transaction = pool.begin().await.unwrap();
+                let inside = Executor::execute(&mut *transaction, kill).await.unwrap_err();
+                for error in [alone, inside] {
+                    let server = error.into_database_error().unwrap();
+                    assert_eq!(server.downcast::<PgDatabaseError>().code(), "57P01");
+                }
+            }
+
+            #[tokio::test]
             async fn only_a_failed_socket_is_an_io_error() {
                 let (rig, pool) = open(one()).await;
                 let killed = Executor::execute(&pool, "SELECT pg_terminate_backend(pg_backend_pid())").await.unwrap_err();

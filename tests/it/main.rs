@@ -176,6 +176,7 @@ mod before_acquire;
 mod breaker;
 mod browser;
 mod built_in_pool;
+mod bulkheads;
 mod bystanders;
 mod classification;
 mod command;

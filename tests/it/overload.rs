@@ -1,11 +1,11 @@
-//! More callers than the pool can serve, and statements that are stuck.
+//! More callers than the pool can serve.
 
 use crate::prelude::*;
 
-on_each!(networked: overload_costs_only_the_excess, a_locked_table_leaves_room_for_other_calls);
+on_each!(networked: overload_costs_only_the_excess);
 on_each!([postgres, mysql_sqlx]: those_who_cannot_finish_in_time_are_refused_as_not_applied);
 on_each!([postgres, postgres_deadpool, sqlite]: callers_in_a_loop_all_get_their_turn, background_work_goes_last_and_makes_progress);
-on_each!([postgres]: kinds_that_are_finishing_use_the_whole_pool);
+on_each!([postgres, postgres_sqlx]: quick_calls_are_not_shed_for_the_sake_of_slow_ones);
 
 async fn overload_costs_only_the_excess(kind: Kind) {
     let rig = Rig::new(kind).await;
@@ -28,6 +28,21 @@ async fn overload_costs_only_the_excess(kind: Kind) {
     assert!(degraded.contains(&Degradation::Overloaded), "{degraded:?}");
 }
 
+async fn quick_calls_are_not_shed_for_the_sake_of_slow_ones(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let (db, sleep) = (rig.db_with(2, Config::for_database()), rig.sleep(0.1));
+    let flood = traffic(500, 10, |_| leave_after(800, db.statement(&sleep)));
+    let quick = async {
+        db.statement("SELECT 1").await.unwrap();
+        db.statement("SELECT 1").await.unwrap();
+        pause(1_500).await;
+        traffic(100, 25, |_| leave_after(800, db.statement("SELECT 1"))).await
+    };
+    let (slow, quick) = tokio::join!(flood, quick);
+    assert!(served(&quick) >= 95, "{}", served(&quick));
+    assert!(served(&slow) >= 50, "{}", served(&slow));
+}
+
 async fn those_who_cannot_finish_in_time_are_refused_as_not_applied(kind: Kind) {
     let rig = Rig::new(kind).await;
     let db = rig.db_with(2, Config::for_database()).within(1_000);
@@ -47,97 +62,6 @@ async fn those_who_cannot_finish_in_time_are_refused_as_not_applied(kind: Kind) 
     db.fill().await;
     let rows = rig.admin.number("SELECT count(*) FROM t").await as usize;
     assert_eq!(rows, served(&replies) + unknown);
-}
-
-async fn a_locked_table_leaves_room_for_other_calls(kind: Kind) {
-    let rig = Rig::new(kind).await;
-    let (db, control) = (rig.db(), rig.bare());
-    tokio::join!(db.fill(), control.fill());
-    let _holder = rig.lock_table(30.0).await;
-    let others = async |stuck: &Db, other: &Db| {
-        other.statement("SELECT 1").await.unwrap();
-        for _ in 0..50 {
-            tokio::spawn(stuck.statement("SELECT count(*) FROM t"));
-        }
-        pause(300).await;
-        served(&traffic(50, 20, |_| other.within(2_000).statement("SELECT 1")).await)
-    };
-    // deadpool has only closures, which share a call site here.
-    let (stuck, other) = match kind.1 {
-        Pool::Deadpool => (db.kind("stuck"), db.kind("other")),
-        _ => (db.clone(), db.clone()),
-    };
-    assert_eq!(
-        tokio::join!(others(&stuck, &other), others(&control, &control)),
-        (50, 0)
-    );
-}
-
-async fn kinds_that_are_finishing_use_the_whole_pool(kind: Kind) {
-    let rig = Rig::new(kind).await;
-    let (db, sleep) = (rig.db(), rig.sleep(1.0));
-    db.statement(&sleep).await.unwrap();
-    db.statement(&sleep).await.unwrap();
-    db.statement("SELECT now()").await.unwrap();
-    let _calls = tokio::spawn(join_all((0..30).map(|_| db.statement(&sleep))));
-    eventually("all ten are at work", async || {
-        rig.running("pg_sleep").await == 10
-    })
-    .await;
-}
-
-#[tokio::test]
-async fn connections_that_are_held_without_a_stuck_statement_may_fill_the_pool() {
-    macro_rules! hold_all {
-        ($pool:expr) => {{
-            let (pool, mut held) = ($pool, Vec::new());
-            for _ in 0..10 {
-                sqlx::query("SELECT 1").execute(&pool).await.unwrap();
-                let next = tokio::time::timeout(ms(3_000), pool.acquire()).await;
-                held.push(next.expect("a connection is free").unwrap());
-            }
-        }};
-    }
-    let rig = Rig::new(kinds::postgres).await;
-    hold_all!(sqlx::PgPool::connect(&rig.url()).await.unwrap());
-    hold_all!(
-        GuardedPool::<sqlx::Postgres>::connect(rig.url())
-            .await
-            .unwrap()
-    );
-}
-
-#[tokio::test]
-async fn the_holder_of_a_lock_is_not_held_back_by_those_who_wait_for_it() {
-    macro_rules! finishes {
-        ($rig:expr, $pool:expr) => {{
-            let (pool, rig) = ($pool, Arc::clone(&$rig));
-            let update = |id: i32| sqlx::query("UPDATE t SET n = 1 WHERE id = $1").bind(id);
-            let holder = async move {
-                let mut transaction = pool.begin().await.unwrap();
-                update(1).execute(&mut *transaction).await.unwrap();
-                for pool in std::iter::repeat_n(pool.clone(), 8) {
-                    tokio::spawn(async move { update(1).execute(&pool).await });
-                }
-                while rig.running("UPDATE").await < 8 {
-                    pause(10).await;
-                }
-                pause(600).await;
-                sqlx::query("SELECT 1").execute(&pool).await.unwrap();
-                update(2).execute(&pool).await.unwrap();
-                transaction.commit().await.unwrap();
-            };
-            tokio::time::timeout(ms(25_000), holder).await.unwrap();
-            $rig.quiet().await;
-        }};
-    }
-    let rig = Arc::new(Rig::new(kinds::postgres).await);
-    rig.set_up(["INSERT INTO t VALUES (1, 0), (2, 0)"]).await;
-    finishes!(rig, sqlx::PgPool::connect(&rig.url()).await.unwrap());
-    let db = GuardedPool::<sqlx::Postgres>::connect(rig.url())
-        .await
-        .unwrap();
-    finishes!(rig, db.deadline(ms(4_000)));
 }
 
 async fn callers_in_a_loop_all_get_their_turn(kind: Kind) {

@@ -264,16 +264,21 @@ impl Network {
             let session = Session {
                 has_logged_in: false,
                 is_active: false,
+                blocked_until: 0,
                 changed_at: now,
                 transaction: None,
             };
             self.server.sessions[flow] = Some(session);
         }
+        let ends = self.end_of(request, now);
         let Some(session) = &mut self.server.sessions[flow] else {
             return self.finish(flow, Err(Failure::Reset), now);
         };
         (session.is_active, session.changed_at) = (true, now);
-        let ends = self.end_of(request, now);
+        session.blocked_until = match request {
+            Request::Statement(call) => ends - self.schedule.calls[call].work,
+            _ => now,
+        };
         if ends == now {
             self.handle(Event::Finish(flow, index), now);
         } else {

@@ -81,6 +81,7 @@ pub struct Session {
     /// It is not shown to others before that.
     pub has_logged_in: bool,
     pub is_active: bool,
+    pub blocked_until: Millis,
     pub changed_at: Millis,
     pub transaction: Option<usize>,
 }
@@ -198,7 +199,13 @@ impl Server {
                     .as_ref()
                     .filter(|it| pid != asker && it.has_logged_in)?;
                 let is_idle = if session.is_active { "f" } else { "t" };
-                Some(row(&[&pid, &is_idle, &(now - session.changed_at)]))
+                let is_blocked = if now < session.blocked_until { "t" } else { "" };
+                Some(row(&[
+                    &pid,
+                    &is_idle,
+                    &(now - session.changed_at),
+                    &is_blocked,
+                ]))
             });
         std::iter::once(row(&[&"f", &"server", &self.run]))
             .chain(others)

@@ -1,5 +1,7 @@
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
+
 use super::{AfterError, Audit, Counters, Dialect, Identity, Rows, Server, Switch, Warnings};
 use crate::{
     cause::CauseKind,
@@ -136,13 +138,15 @@ const HIDDEN: u64 = 0;
 /// While a session runs a trigger or a routine that another user defined, it is listed as that
 /// user's, and so hidden. Its lock still shows it, and so does the count of running threads.
 /// MariaDB lists an idle session as `Killed` from a cancel until its next statement.
+/// A wait for a row lock has no state of its own, and an ordinary account sees only their count.
 fn sessions(leases: &[Option<Arc<SessionId>>]) -> String {
     let by_lock =
-        |session: &Arc<SessionId>| format!("; SELECT IS_USED_LOCK('{}'), 0, 0", session.mark);
+        |session: &Arc<SessionId>| format!("; SELECT IS_USED_LOCK('{}'), 0, 0, 1", session.mark);
     format!(
         "SELECT {}, {}, VERSION() NOT LIKE '%MariaDB%' AND @@event_scheduler = 'ON'; \
-         SHOW GLOBAL STATUS LIKE 'Threads_running'; \
-         SELECT id, command = 'Sleep' OR (command = 'Killed' AND info IS NULL), time FROM information_schema.processlist \
+         SHOW GLOBAL STATUS WHERE Variable_name IN ('Innodb_row_lock_current_waits', 'Threads_running'); \
+         SELECT id, command = 'Sleep' OR (command = 'Killed' AND info IS NULL), time, \
+         state LIKE 'Waiting for %' OR state = 'User lock' FROM information_schema.processlist \
          WHERE user = SUBSTRING_INDEX(USER(), '@', CHAR_LENGTH(USER()) - CHAR_LENGTH(REPLACE(USER(), '@', ''))) \
          AND id <> CONNECTION_ID(){}",
         is_read_only!(),
@@ -152,14 +156,20 @@ fn sessions(leases: &[Option<Arc<SessionId>>]) -> String {
 }
 
 fn read_sessions(rows: &Rows) -> Option<Sessions> {
-    let [server, threads, sessions @ ..] = &rows[..] else {
+    let ([is_read_only, address, schedulers], rows) =
+        rows.split_first().map(|(first, rest)| (&first[..], rest))?
+    else {
         return None;
     };
-    let ([is_read_only, address, schedulers], [_, running]) = (&server[..], &threads[..]) else {
-        return None;
+    let status = |name: &str| {
+        let row = rows
+            .iter()
+            .find(|row| row.first().is_some_and(|it| it == name))?;
+        row.get(1)?.parse::<usize>().ok()
     };
+    let has_row_waits = status("Innodb_row_lock_current_waits") != Some(0);
     let session = |row: &Vec<String>| {
-        let [id, is_idle, seconds] = &row[..] else {
+        let [id, is_idle, seconds, is_waiting] = &row[..] else {
             return None;
         };
         // The count goes up at each whole second of the server's clock.
@@ -169,14 +179,23 @@ fn read_sessions(rows: &Rows) -> Option<Sessions> {
         } else {
             Activity::Active
         };
-        Some((id.parse().ok()?, activity(at_least)))
+        let may_be_blocked = has_row_waits || is_waiting == "1";
+        Some((id.parse().ok()?, activity(at_least), may_be_blocked))
     };
-    let mut all: Vec<_> = sessions.iter().filter_map(session).collect();
+    let (mut all, mut blocked, mut seen) = (Vec::new(), Vec::new(), FxHashSet::default());
+    // A session that is listed comes first, and says more than its lock does.
+    for (id, activity, may_be_blocked) in rows.iter().filter_map(session) {
+        if seen.insert(id) {
+            all.push((id, activity));
+            blocked.extend(may_be_blocked.then_some(id));
+        }
+    }
     // Only a statement of some age was certainly among the threads that were counted before it.
     let was_counted = |(_, activity): &&_| matches!(activity, Activity::Active(1..));
     let explained = 1 + usize::from(schedulers == "1") + all.iter().filter(was_counted).count();
-    if running.parse::<usize>().ok()? > explained {
+    if status("Threads_running")? > explained {
         all.push((HIDDEN, Activity::Active(0)));
+        blocked.extend(has_row_waits.then_some(HIDDEN));
     }
     Some(Sessions {
         server: ServerId {
@@ -185,6 +204,7 @@ fn read_sessions(rows: &Rows) -> Option<Sessions> {
         },
         is_writable: is_read_only == "0",
         all,
+        blocked,
     })
 }
 

@@ -53,7 +53,8 @@ fn sessions(leases: &[Option<Arc<SessionId>>]) -> String {
     };
     format!(
         "SELECT pg_is_in_recovery(), {}; \
-         SELECT pid, state LIKE 'idle%', (date_part('epoch', clock_timestamp() - state_change) * 1000)::bigint \
+         SELECT pid, state LIKE 'idle%', (date_part('epoch', clock_timestamp() - state_change) * 1000)::bigint, \
+         wait_event_type = 'Lock' OR wait_event = 'SyncRep' \
          FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid() \
          AND (usename = session_user OR pid = ANY ('{{{}}}'::int[]) {unknown})",
         server_id!(),
@@ -177,7 +178,7 @@ fn read_sessions(rows: &Rows) -> Option<Sessions> {
         return None;
     };
     let session = |row: &Vec<String>| {
-        let [pid, is_idle, age] = &row[..] else {
+        let [pid, is_idle, age, _] = &row[..] else {
             return None;
         };
         let activity = if is_idle == "t" {
@@ -194,6 +195,10 @@ fn read_sessions(rows: &Rows) -> Option<Sessions> {
         },
         is_writable: is_standby == "f",
         all: sessions.iter().map(session).collect::<Option<_>>()?,
+        blocked: (sessions.iter())
+            .filter(|row| row.last().is_some_and(|is_blocked| is_blocked == "t"))
+            .filter_map(|row| Some(session(row)?.0))
+            .collect(),
     })
 }
 

@@ -42,9 +42,8 @@ impl<C: Connection> Drop for Slot<C> {
             let mut busy = state.leases.remove(self.index);
             state.stranded -= usize::from(busy.stranded_at.is_some());
             if let Some(claim) = &mut busy.claim {
-                // It may have ended only because it was stopped, which is no proof that its kind finishes.
                 if busy.was_cut_off {
-                    state.queue.kinds.mark_overdue(claim);
+                    state.queue.kinds.note_cut_off(claim);
                 }
                 state.queue.kinds.release(claim, self.is_typical, now);
             }

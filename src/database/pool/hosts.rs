@@ -38,10 +38,6 @@ fn reply_to(cause: &Cause) -> Reply {
 }
 
 impl<C: Connection> Pool<C> {
-    pub async fn until_closed(&self) {
-        self.until(|state| state.is_closed).await;
-    }
-
     /// Forgets what was learned with the backend's earlier options, and has the monitor try the new.
     pub fn note_new_options(&self) {
         self.connector.reset_hosts();

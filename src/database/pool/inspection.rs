@@ -19,10 +19,13 @@ use crate::{
     database::{
         backend::{Connection, Limits, Rows, is_local},
         rules::{
-            lost::{Finding, Lookup, Trail, Wait, judge},
-            session::{Holder, Sent, Wire},
+            lost::{Finding, Lookup, Sight, Trail, Wait, judge},
+            session::{Holder, Sent, Session, Wire},
             supply::Way,
-            timing::{IN_TRANSIT, LOOKUP_GAP, STRANDED_LIMIT, URGENT_LOOKUP_GAP, Wakeup},
+            timing::{
+                HELD_TO_SEE, IN_TRANSIT, LOOKUP_GAP, STRANDED_LIMIT, STUCK_AFTER,
+                URGENT_LOOKUP_GAP, Wakeup,
+            },
         },
         vitals::spawn,
     },
@@ -45,6 +48,8 @@ pub struct Vigil {
     /// Its wait is to be ended, unless a runtime that was blocked turns out to have the reply.
     is_presumed_lost: bool,
     trail: Trail,
+    /// What the latest lookup showed of its session, and when that was asked.
+    sight: Option<(Sight, Millis)>,
 }
 
 /// The pool as the monitor found it.
@@ -74,6 +79,12 @@ pub struct Inspection {
     pub is_closed: bool,
 }
 
+impl Inspection {
+    fn look_up_within(&mut self, gap: Millis) {
+        self.lookup_gap = Some(self.lookup_gap.map_or(gap, |other| other.min(gap)));
+    }
+}
+
 impl Busy {
     /// When its present statement began. One that cannot be seen, or that was left to drain, may be
     /// as old as the lease.
@@ -86,6 +97,17 @@ impl Busy {
             let request = session.in_flight.filter(|_| self.tracker.is_parked());
             request.map(|request| request.since)
         })
+    }
+
+    /// What is known of a wait that began at `since`.
+    fn sight<C: Connection>(&self, since: Millis) -> Option<Sight> {
+        if is_local::<C>() {
+            // A file has one lock, and a reader that waits for it is no worse off than any other call.
+            let only_reads = |it: &mut Session| it.sent != Sent::Nothing && !it.has_written;
+            return self.tracker.session(only_reads).then_some(Sight::Working);
+        }
+        let (sight, asked_at) = self.vigil.sight?;
+        (asked_at >= since + STUCK_AFTER).then_some(sight)
     }
 
     /// How it is waiting for the server, if it is, and whether for a write.
@@ -159,6 +181,7 @@ impl<C: Connection> Pool<C> {
                 is_closed: state.is_closed,
             };
             state.review_leases(self, now, &mut inspection);
+            state.review_shares(now, &mut inspection);
             if is_local::<C>() {
                 inspection.lookup_gap = None;
             }
@@ -260,6 +283,8 @@ impl<C: Connection> Pool<C> {
                 .iter_mut()
                 .filter(|(_, busy)| busy.epoch == self.vitals.epoch())
             {
+                let sight = lookup.sessions.sight(busy.session.as_deref());
+                busy.vigil.sight = sight.map(|sight| (sight, lookup.asked_at));
                 let Some((wait, _)) = busy.wait(now) else {
                     continue;
                 };
@@ -375,10 +400,6 @@ impl<C: Connection> State<C> {
         let slow = millis(pool.vitals.breaker.settings().slow_call_threshold);
         let mut left_behind = Vec::new();
         for (index, busy) in &mut self.leases {
-            let waiting_since = busy.waiting_since();
-            if let Some(claim) = &mut busy.claim {
-                self.queue.kinds.review(claim, waiting_since, now);
-            }
             if busy.epoch != pool.vitals.epoch() {
                 left_behind.push(index);
             }
@@ -405,8 +426,7 @@ impl<C: Connection> State<C> {
                 } else {
                     URGENT_LOOKUP_GAP
                 };
-                inspection.lookup_gap =
-                    Some(inspection.lookup_gap.map_or(gap, |other| other.min(gap)));
+                inspection.look_up_within(gap);
             }
         }
         inspection.is_holding_back =
@@ -414,6 +434,30 @@ impl<C: Connection> State<C> {
         left_behind
             .into_iter()
             .for_each(|index| self.strand(index, now));
+    }
+
+    /// Tells the queue which leases are stuck, and has the server asked where that decides who waits.
+    fn review_shares(&mut self, now: Millis, inspection: &mut Inspection) {
+        let is_holding_back = self.queue.demand(now) < self.queue.len();
+        let is_crowded = 2 * self.leases.len() > self.queue.size;
+        self.queue.has_idle_holder = false;
+        for (_, busy) in &mut self.leases {
+            let waiting_since = busy.waiting_since();
+            let long_wait = waiting_since.filter(|since| now >= since + STUCK_AFTER);
+            let sight = long_wait.and_then(|since| busy.sight::<C>(since));
+            match sight {
+                None if is_holding_back && long_wait.is_some() => {
+                    inspection.look_up_within(URGENT_LOOKUP_GAP)
+                }
+                Some(_) if is_crowded => inspection.look_up_within(LOOKUP_GAP),
+                _ => {}
+            }
+            let is_idle = waiting_since.is_none() || sight == Some(Sight::Idle);
+            self.queue.has_idle_holder |= is_idle && now >= busy.since + HELD_TO_SEE;
+            if let Some(claim) = &mut busy.claim {
+                self.queue.kinds.review(claim, waiting_since, sight, now);
+            }
+        }
     }
 
     /// Frees the slot of a lease on a host that the pool has left, up to twice the pool's size.

@@ -55,7 +55,7 @@ pub struct Pool<C: Connection> {
     state: Mutex<State<C>>,
     /// The monitor is a layer above this one, so it is started through this.
     start_monitor: fn(&Arc<Self>),
-    /// Rung when the pool is closed, and when its last lease ends after that.
+    /// Rung when a lease of a closed pool ends.
     closing: Notify,
     /// It is dropped when the pool is closed, which wakes those who watch it.
     lifeline: Mutex<Option<watch::Sender<()>>>,
@@ -157,29 +157,21 @@ impl<C: Connection> Pool<C> {
         mut request: Request,
         now: Millis,
     ) -> Result<Entry<'_, C>, Cause> {
-        if self.connector.has_file_moved() {
-            self.retire();
-        }
+        self.retire_if_moved();
         self.update(now, |state, steps| {
             if state.is_closed {
                 return Err(closed());
             }
             state.note_use(self, now, steps);
             request.kind = state.queue.kinds.arrive(request.kind, now);
-            // The stuck calls may be waiting for a lock that this very caller holds.
-            if !state
-                .queue
-                .kinds
-                .admits(request.kind, state.queue.size, now)
-                && state
-                    .leases
-                    .iter()
-                    .any(|(_, busy)| busy.is_idle_in_this_task())
-            {
-                request.kind = Kind::Nobody;
-            }
             if let Some(grant) = state.take_free(self, &request, now) {
                 return Ok(Entry::Granted(grant));
+            }
+            // The stuck calls may be waiting for a lock that this very caller holds.
+            if state.queue.holds_back(request.kind, now)
+                && (state.leases.iter()).any(|(_, busy)| busy.is_idle_in_this_task())
+            {
+                request.kind = Kind::Nobody;
             }
             let (reply, turn) = oneshot::channel();
             let ticket = Some(state.queue.push(request, reply, now));
@@ -193,9 +185,7 @@ impl<C: Connection> Pool<C> {
 
     /// Takes an idle connection as it is, unless a waiting caller could use it.
     pub fn take_idle(self: &Arc<Self>, mut request: Request) -> Option<Grant<C>> {
-        if self.connector.has_file_moved() {
-            self.retire();
-        }
+        self.retire_if_moved();
         let now = self.vitals.now();
         self.update(now, |state, steps| {
             state.note_use(self, now, steps);
@@ -228,6 +218,12 @@ impl<C: Connection> Pool<C> {
     pub fn retire(&self) {
         self.vitals.end_epoch();
         self.connector.backend.discard_idle();
+    }
+
+    fn retire_if_moved(&self) {
+        if self.connector.has_file_moved() {
+            self.retire();
+        }
     }
 
     /// Makes sure that the monitor looks soon.
@@ -344,26 +340,24 @@ impl<C: Connection> Pool<C> {
             std::mem::take(&mut state.idle)
         });
         self.vitals.bell.notify_one();
-        self.closing.notify_waiters();
         lock(&self.lifeline).take();
         idle.iter()
             .for_each(|_| self.vitals.note_closed(view::Closed::Shutdown));
         let goodbyes = join_all(idle.into_iter().map(|pooled| hang_up(pooled.connection)));
-        let emptied = || self.until(|state| state.leases.is_empty());
         let may_commit = || (lock(&self.state).leases.iter()).any(|(_, busy)| busy.may_commit());
         async move {
-            let _ = tokio::join!(goodbyes, timeout(CLOSE_LIMIT, emptied()));
+            let _ = tokio::join!(goodbyes, timeout(CLOSE_LIMIT, self.emptied()));
             // Nothing rings when a lease loses its caller or its connection.
             while may_commit() {
-                let _ = timeout(Duration::from_millis(TICK), emptied()).await;
+                let _ = timeout(Duration::from_millis(TICK), self.emptied()).await;
             }
         }
     }
 
-    async fn until(&self, is_done: impl Fn(&State<C>) -> bool) {
+    async fn emptied(&self) {
         loop {
             let rung = self.closing.notified();
-            if is_done(&lock(&self.state)) {
+            if lock(&self.state).leases.is_empty() {
                 return;
             }
             rung.await;

@@ -224,9 +224,14 @@ impl<C: Connection> State<C> {
         request: &Request,
         now: Millis,
     ) -> Option<Grant<C>> {
-        self.take(pool, self.trusted(pool, now)?, request, now)
+        let index = self.trusted(pool, now)?;
+        if self.queue.holds_back(request.kind, now) {
+            return None;
+        }
+        self.take(pool, index, request, now)
     }
 
+    /// Its caller cannot wait to be let through, so its kind's share does not apply.
     pub fn take_unchecked(
         &mut self,
         pool: &Arc<Pool<C>>,
@@ -245,7 +250,7 @@ impl<C: Connection> State<C> {
         request: &Request,
         now: Millis,
     ) -> Option<Grant<C>> {
-        if !self.queue.may_skip(request, now) {
+        if self.queue.demand(now) > 0 {
             return None;
         }
         let (claim, pooled) = (

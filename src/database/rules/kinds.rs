@@ -3,17 +3,25 @@
 //! Statements behind a lock can fill a pool sooner than any timer could call them stuck, and cannot
 //! be taken back. So a lease of a quick kind is *unproven* until some lease of that kind finishes, and
 //! counts as stuck meanwhile. A kind that is finishing normally has next to no unproven leases.
+//!
+//! A timer cannot tell a blocked statement from a slow one, so the server is asked. More calls behind
+//! a lock would only wait for it too, whereas more calls of a slow kind would get their work done.
 
 use std::{hash::Hasher, panic::Location};
 
 use rustc_hash::{FxHashMap, FxHasher};
 
-use super::timing::{KIND_IN_USE, QUICK_KIND, STUCK_AFTER, TICK, UNKNOWN_KIND};
+use super::{
+    lost::Sight,
+    timing::{KIND_IN_USE, QUICK_KIND, STUCK_AFTER, TICK, UNKNOWN_KIND},
+};
 use crate::circuit::Millis;
 
 const MAX_KINDS: usize = 4_096;
 /// Only this much of a statement's text goes into its kind.
 const MAX_HASHED_BYTES: usize = 4_096;
+/// A kind is cheap beside leases that last this many times as long.
+const CHEAP_RATIO: Millis = 4;
 
 /// Calls that tend to be stuck together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -64,11 +72,19 @@ struct Record {
     unproven: usize,
     unproven_since: Millis,
     overdue: usize,
+    /// The overdue leases that the server is shown to be working on.
+    working: usize,
     /// Leases that have finished on time.
     proofs: u64,
+    /// When the youngest lease that has succeeded began.
+    succeeded_since: Millis,
 }
 
 impl Record {
+    fn is_merely_slow(&self) -> bool {
+        2 * self.working > self.overdue
+    }
+
     /// Calls that waited for one lock end together. Those that are merely slow overlap, and end apart.
     fn note_slow_success(&mut self, since: Millis, now: Millis) {
         let previous = self.slow_success_at.replace(now);
@@ -108,6 +124,8 @@ impl Arrival {
 pub struct Claim {
     kind: Kind,
     pub since: Millis,
+    /// How long its kind usually took when it began.
+    expected: Millis,
     standing: Standing,
 }
 
@@ -116,7 +134,9 @@ enum Standing {
     /// Unproven for as long as the kind's count of proofs is this.
     Unproven(u64),
     OnTime,
-    Overdue,
+    Overdue {
+        is_working: bool,
+    },
 }
 
 #[derive(Debug, Default)]
@@ -124,6 +144,9 @@ pub struct Kinds {
     records: FxHashMap<Kind, Record>,
     /// Unproven and overdue leases of all kinds.
     stuck: usize,
+    leases: usize,
+    /// The sum of the leases' expected times.
+    expected: Millis,
     /// The last two kinds that arrived while they had no overdue lease, and when.
     in_use: [Option<Arrival>; 2],
 }
@@ -166,9 +189,12 @@ impl Kinds {
     /// Whether `kind` may take one more connection of a pool of `size`.
     pub fn admits(&self, kind: Kind, size: usize, now: Millis) -> bool {
         let reserve = if size < 3 { 0 } else { (size + 2) / 5 };
-        // A stuck call site may have healthy work too, which gets one of the reserved connections.
-        let shared = usize::from(matches!(kind, Kind::Site(_)) && reserve > 1);
         let record = self.records.get(&kind);
+        // A stuck call site may have healthy work too, and a slow statement quick calls. They get one
+        // of the reserved connections.
+        let may_be_mixed =
+            matches!(kind, Kind::Site(_)) || record.is_some_and(Record::is_merely_slow);
+        let shared = usize::from(may_be_mixed && reserve > 1);
         // Whatever holds up one lease of a kind is likely to hold up its younger ones.
         let younger = record
             .filter(|record| record.overdue > 0 && kind != Kind::New)
@@ -195,11 +221,28 @@ impl Kinds {
         self.records.get(&kind)?.typical
     }
 
+    pub fn leases(&self) -> usize {
+        self.leases
+    }
+
+    /// Whether the server shows most of its overdue leases at work, and not behind a lock.
+    pub fn is_merely_slow(&self, kind: Kind) -> bool {
+        self.records.get(&kind).is_some_and(Record::is_merely_slow)
+    }
+
+    /// Whether its calls take far less time than those that hold the pool now.
+    pub fn is_cheap(&self, kind: Kind) -> bool {
+        let mean = self.expected / self.leases.max(1) as Millis;
+        mean >= CHEAP_RATIO
+            && (self.typical(kind)).is_some_and(|typical| CHEAP_RATIO * (typical + 1) <= mean)
+    }
+
     pub fn claim(&mut self, kind: Kind, now: Millis) -> Claim {
         let record = self.record(kind);
         record.leases += 1;
+        let expected = record.typical.unwrap_or(0);
         let mut standing = Standing::OnTime;
-        if record.typical.is_none_or(|typical| typical <= QUICK_KIND) {
+        if expected <= QUICK_KIND {
             if record.unproven == 0 {
                 record.unproven_since = now;
             }
@@ -207,35 +250,58 @@ impl Kinds {
             standing = Standing::Unproven(record.proofs);
             self.stuck += 1;
         }
+        self.leases += 1;
+        self.expected += expected;
         Claim {
             kind,
             since: now,
+            expected,
             standing,
         }
     }
 
-    /// Judges a lease by how long it has been waiting for the server, if it is. One that is only
-    /// held, or whose statements keep finishing, is not stuck however old it is.
-    pub fn review(&mut self, claim: &mut Claim, waiting_since: Option<Millis>, now: Millis) {
-        let allowance = self.records[&claim.kind].allowance(now);
+    /// Judges a lease by how long it has been waiting for the server, if it is, and by what the
+    /// server has shown of that wait. One that is only held, or whose statements keep finishing, is
+    /// not stuck however old it is. Nor is a slow one whose kind has served later calls.
+    pub fn review(
+        &mut self,
+        claim: &mut Claim,
+        waiting_since: Option<Millis>,
+        sight: Option<Sight>,
+        now: Millis,
+    ) {
+        let record = &self.records[&claim.kind];
+        let is_working = sight == Some(Sight::Working);
+        let is_cleared =
+            sight == Some(Sight::Idle) || (is_working && claim.since < record.succeeded_since);
+        let waiting_since = waiting_since.filter(|_| !is_cleared);
         let is_too_early_to_tell = waiting_since.unwrap_or(now) < claim.since + STUCK_AFTER;
-        if waiting_since.is_some_and(|since| now >= since + allowance) {
-            self.mark_overdue(claim);
+        if waiting_since.is_some_and(|since| now >= since + record.allowance(now)) {
+            self.mark_overdue(claim, is_working);
         } else if !(is_too_early_to_tell && matches!(claim.standing, Standing::Unproven(_))) {
             self.uncount(claim);
             claim.standing = Standing::OnTime;
         }
     }
 
-    pub fn mark_overdue(&mut self, claim: &mut Claim) {
-        self.uncount(claim).overdue += 1;
+    /// Notes a lease that may have ended only because it was stopped, which proves nothing of its kind.
+    pub fn note_cut_off(&mut self, claim: &mut Claim) {
+        self.mark_overdue(claim, false);
+    }
+
+    fn mark_overdue(&mut self, claim: &mut Claim, is_working: bool) {
+        let record = self.uncount(claim);
+        record.overdue += 1;
+        record.working += usize::from(is_working);
         self.stuck += 1;
-        claim.standing = Standing::Overdue;
+        claim.standing = Standing::Overdue { is_working };
     }
 
     /// Ends a lease. `is_typical` unless it was cut short, or ended in an error.
     pub fn release(&mut self, claim: &Claim, is_typical: bool, now: Millis) {
         let took = now.saturating_sub(claim.since);
+        self.leases -= 1;
+        self.expected -= claim.expected;
         let record = self.uncount(claim);
         record.leases -= 1;
         if is_typical {
@@ -249,7 +315,10 @@ impl Kinds {
                 Some(usual) => usual.midpoint(took),
             });
         }
-        if claim.standing != Standing::Overdue {
+        if !matches!(claim.standing, Standing::Overdue { .. }) {
+            if is_typical {
+                record.succeeded_since = record.succeeded_since.max(claim.since);
+            }
             record.proofs += 1;
             self.stuck -= std::mem::take(&mut record.unproven);
         }
@@ -263,7 +332,10 @@ impl Kinds {
             .expect("a kind with a lease is never swept");
         let count = match claim.standing {
             Standing::Unproven(proofs) if proofs == record.proofs => &mut record.unproven,
-            Standing::Overdue => &mut record.overdue,
+            Standing::Overdue { is_working } => {
+                record.working -= usize::from(is_working);
+                &mut record.overdue
+            }
             _ => return record,
         };
         *count -= 1;
@@ -319,7 +391,7 @@ mod tests {
             for now in (0..20).map(|call| typical + call * gap) {
                 claims
                     .iter_mut()
-                    .for_each(|claim| kinds.review(claim, Some(claim.since), now));
+                    .for_each(|claim| kinds.review(claim, Some(claim.since), None, now));
                 if kinds.admits(LOCKED, 10, now) {
                     claims.push(kinds.claim(LOCKED, now));
                 }
@@ -339,7 +411,7 @@ mod tests {
             (Some(990), 2_000, false),
             (None, 2_100, true),
         ] {
-            (claims.iter_mut()).for_each(|claim| kinds.review(claim, waiting_since, now));
+            (claims.iter_mut()).for_each(|claim| kinds.review(claim, waiting_since, None, now));
             assert_eq!(kinds.admits(LOCKED, 10, now), is_admitted, "at {now}");
         }
     }
@@ -359,7 +431,7 @@ mod tests {
             kinds.release(&slow[0], true, 2_000);
             kinds.release(&slow[1], true, second_end);
             kinds.arrive(OTHER, now);
-            (claims.iter_mut()).for_each(|claim| kinds.review(claim, Some(1_000), now));
+            (claims.iter_mut()).for_each(|claim| kinds.review(claim, Some(1_000), None, now));
             assert_eq!(
                 kinds.admits(LOCKED, 10, now),
                 is_admitted,

@@ -1,4 +1,4 @@
-//! Whether the server shows that a statement will never be answered.
+//! What the server shows of a statement, and whether that means it will never be answered.
 
 use super::timing::{IN_TRANSIT, MISSES, SLOWEST_UPLOAD};
 use crate::circuit::Millis;
@@ -41,6 +41,32 @@ pub struct Sessions {
     pub server: ServerId,
     pub is_writable: bool,
     pub all: Vec<(u64, Activity)>,
+    /// Those that may be waiting for a lock or a standby.
+    pub blocked: Vec<u64>,
+}
+
+/// What a lease's session was seen doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Sight {
+    Idle,
+    Working,
+    Blocked,
+}
+
+impl Sessions {
+    /// A lease whose session is not identified is taken for the worst that could be it.
+    pub fn sight(&self, session: Option<&SessionId>) -> Option<Sight> {
+        let sight = |&(id, activity): &(u64, Activity)| match activity {
+            Activity::Idle(_) => Sight::Idle,
+            Activity::Active(_) if self.blocked.contains(&id) => Sight::Blocked,
+            Activity::Active(_) => Sight::Working,
+        };
+        match session {
+            Some(session) if session.server != self.server => None,
+            Some(session) => self.all.iter().find(|(id, _)| *id == session.id).map(sight),
+            None => self.all.iter().map(sight).max(),
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -133,6 +159,7 @@ fn judge_identified(
         server,
         is_writable,
         all,
+        ..
     } = &lookup.sessions;
     if *server != session.server {
         return match is_writable {

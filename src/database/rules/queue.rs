@@ -2,13 +2,14 @@
 //!
 //! Callers are served in order until some give up. From then on the oldest are the least likely to
 //! stay for their answer, so the newest go first, as in Envoy's adaptive LIFO. Like the CoDel in Ecto's
-//! pool, the queue goes by how long callers wait and not by how many there are.
+//! pool, the queue goes by how long callers wait and not by how many there are. Calls that cost the
+//! pool little have a line of their own, since refusing them would make room for nobody.
 
 use std::collections::BTreeMap;
 
 use super::{
     kinds::{Claim, Kind, Kinds},
-    timing::{BACKGROUND_TURN, LONG_QUEUE_WAIT, OVERLOAD_LASTS, TICK},
+    timing::{BACKGROUND_TURN, HELD_TO_SEE, LONG_QUEUE_WAIT, OVERLOAD_LASTS, TICK},
 };
 use crate::circuit::Millis;
 
@@ -37,12 +38,19 @@ pub enum Turn<W> {
     Shed(W),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Class {
+    Ordinary,
+    Cheap,
+    /// Their kind was found at its share.
+    Held(Kind),
+}
+
 /// Waiters who are treated alike.
 #[derive(Debug)]
 struct Line<W> {
     is_background: bool,
-    /// The kind that they are of, if it was found at its share. The common lines have none.
-    held: Option<Kind>,
+    class: Class,
     waiters: BTreeMap<Ticket, Waiter<W>>,
     give_ups: Option<GiveUps>,
 }
@@ -70,22 +78,31 @@ impl<W> Line<W> {
         });
     }
 
-    /// The ticket that this line would have served next.
-    fn front(&self, now: Millis) -> Option<Ticket> {
-        let (&oldest, waiter) = self.waiters.first_key_value()?;
-        let prefers_newest = self.give_ups.is_some_and(
-            |GiveUps {
-                 latest_at, longest, ..
-             }| {
-                let has_outwaited_them = now > waiter.since + longest + longest / 4;
-                now < latest_at + OVERLOAD_LASTS.max(longest) && !has_outwaited_them
-            },
-        );
-        match prefers_newest {
-            true => self.waiters.last_key_value().map(|(&newest, _)| newest),
-            false => Some(oldest),
-        }
+    fn is_held(&self) -> bool {
+        matches!(self.class, Class::Held(_))
     }
+
+    /// When the caller who has waited longest arrived.
+    fn oldest(&self) -> Option<Millis> {
+        self.waiters.values().next().map(|waiter| waiter.since)
+    }
+
+    fn prefers_newest(&self, now: Millis) -> bool {
+        let (Some(give_ups), Some(oldest)) = (self.give_ups, self.oldest()) else {
+            return false;
+        };
+        let has_outwaited_them = now > oldest + give_ups.longest + give_ups.longest / 4;
+        now < give_ups.latest_at + OVERLOAD_LASTS.max(give_ups.longest) && !has_outwaited_them
+    }
+}
+
+/// Lines are served in this order, and those of one rank by their callers' arrival.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Rank {
+    StarvingBackground,
+    Usual,
+    Overloaded,
+    Background,
 }
 
 /// `W` is how a waiter is told of its turn.
@@ -94,6 +111,8 @@ pub struct Queue<W> {
     pub kinds: Kinds,
     /// The most connections that the pool may have.
     pub size: usize,
+    /// Some lease is held without waiting for the server, and may have the lock that others wait for.
+    pub has_idle_holder: bool,
     lines: Vec<Line<W>>,
     len: usize,
     tickets: Ticket,
@@ -105,6 +124,7 @@ impl<W> Queue<W> {
         Self {
             kinds: Kinds::default(),
             size,
+            has_idle_holder: false,
             lines: Vec::new(),
             len: 0,
             tickets: 0,
@@ -122,16 +142,12 @@ impl<W> Queue<W> {
 
     /// When the caller who has waited longest arrived.
     pub fn oldest(&self) -> Option<Millis> {
-        let firsts = self
-            .lines
-            .iter()
-            .filter_map(|line| line.waiters.values().next());
-        firsts.map(|waiter| waiter.since).min()
+        self.lines.iter().filter_map(Line::oldest).min()
     }
 
-    /// Whether a caller who finds a free connection may take it without queueing.
-    pub fn may_skip(&self, request: &Request, now: Millis) -> bool {
-        self.demand(now) == 0 && self.kinds.admits(request.kind, self.size, now)
+    /// Whether `kind` is at its share.
+    pub fn holds_back(&self, kind: Kind, now: Millis) -> bool {
+        !self.kinds.admits(kind, self.size, now)
     }
 
     pub fn push(&mut self, request: Request, reply: W, now: Millis) -> Ticket {
@@ -155,14 +171,21 @@ impl<W> Queue<W> {
             is_background,
             ..
         } = waiter.request;
-        let held = Some(kind).filter(|&kind| !self.kinds.admits(kind, self.size, now));
-        let is_its_own = |line: &Line<W>| (line.is_background, line.held) == (is_background, held);
+        let class = if self.holds_back(kind, now) {
+            Class::Held(kind)
+        } else if !is_background && self.kinds.is_cheap(kind) {
+            Class::Cheap
+        } else {
+            Class::Ordinary
+        };
+        let is_its_own =
+            |line: &Line<W>| (line.is_background, line.class) == (is_background, class);
         let index = self.lines.iter().position(is_its_own).unwrap_or_else(|| {
             self.lines
-                .retain(|line| line.held.is_none() || !line.waiters.is_empty());
+                .retain(|line| !line.is_held() || !line.waiters.is_empty());
             self.lines.push(Line {
                 is_background,
-                held,
+                class,
                 waiters: BTreeMap::new(),
                 give_ups: None,
             });
@@ -183,7 +206,7 @@ impl<W> Queue<W> {
 
     /// Notes a caller who left during its statement, having spent most of its time in the queue.
     pub fn note_late_give_up(&mut self, patience: Millis, now: Millis) {
-        for line in self.lines.iter_mut().filter(|line| line.held.is_none()) {
+        for line in self.lines.iter_mut().filter(|line| !line.is_held()) {
             line.note_give_up(patience, now);
         }
     }
@@ -197,7 +220,7 @@ impl<W> Queue<W> {
 
     /// Whether a caller has just given up after a long wait that only a lack of connections explains.
     pub fn is_losing_callers(&self, now: Millis) -> bool {
-        let common = |line: &&Line<W>| line.held.is_none() && !line.is_background;
+        let common = |line: &&Line<W>| !line.is_held() && !line.is_background;
         let mut give_ups = self
             .lines
             .iter()
@@ -207,8 +230,15 @@ impl<W> Queue<W> {
     }
 
     fn is_moving(&self, line: &Line<W>, now: Millis) -> bool {
-        line.held
-            .is_none_or(|kind| self.kinds.admits(kind, self.size, now))
+        let Class::Held(kind) = line.class else {
+            return true;
+        };
+        // If all who have gathered would fit, this is no pile-up, and a bare pool would have served
+        // them at once. Holding them costs them nothing only behind a lock that is somebody else's.
+        let is_pile_up = self.len + self.kinds.leases() > self.size;
+        let has_waited = || line.oldest().is_some_and(|at| now >= at + HELD_TO_SEE);
+        let is_harmed = || self.has_idle_holder || self.kinds.is_merely_slow(kind);
+        !self.holds_back(kind, now) || (!is_pile_up && has_waited() && is_harmed())
     }
 
     /// How many waiters could use a connection now.
@@ -230,7 +260,7 @@ impl<W> Queue<W> {
                 deadline,
                 is_background,
             } = waiter.request;
-            if !self.kinds.admits(kind, self.size, now) {
+            if !self.lines[index].is_held() && self.holds_back(kind, now) {
                 self.file(ticket, waiter, now);
                 continue;
             }
@@ -256,19 +286,18 @@ impl<W> Queue<W> {
 
     fn choose(&self, now: Millis) -> Option<(usize, Ticket)> {
         let candidates = self.lines.iter().enumerate().filter_map(|(index, line)| {
-            let ticket = line.front(now).filter(|_| self.is_moving(line, now))?;
-            let starves = || {
-                let oldest = line
-                    .waiters
-                    .values()
-                    .next()
-                    .map_or(now, |waiter| waiter.since);
-                now >= oldest.max(self.background_served_at) + BACKGROUND_TURN
+            let oldest = line.oldest().filter(|_| self.is_moving(line, now))?;
+            let prefers_newest = line.prefers_newest(now);
+            let (&ticket, _) = match prefers_newest {
+                true => line.waiters.last_key_value()?,
+                false => line.waiters.first_key_value()?,
             };
+            let starves = now >= oldest.max(self.background_served_at) + BACKGROUND_TURN;
             let rank = match line.is_background {
-                true if starves() => 0,
-                false => 1,
-                true => 2,
+                true if starves => Rank::StarvingBackground,
+                true => Rank::Background,
+                false if prefers_newest && line.class != Class::Cheap => Rank::Overloaded,
+                false => Rank::Usual,
             };
             Some((rank, ticket, index))
         });

@@ -116,6 +116,8 @@ pub const QUICK_KIND: Millis = 125;
 pub const UNKNOWN_KIND: Millis = 50;
 /// No lease is called stuck before this.
 pub const STUCK_AFTER: Millis = 250;
+/// Callers whose kind is at its share wait this long, which shows whether more are piling up behind them.
+pub const HELD_TO_SEE: Millis = 500;
 /// A kind is in use for this long after a call of it arrived.
 pub const KIND_IN_USE: Millis = 5_000;
 

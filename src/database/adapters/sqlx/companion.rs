@@ -120,7 +120,7 @@ impl<DB: Engine> GuardedPool<DB> {
         spawn(async move {
             tokio::select! {
                 biased;
-                () = follower.leader.until_closed() => {}
+                () = follower.leader.close_event() => {}
                 _ = stopped => return,
                 () = follower.pool.close_event() => return,
                 () = follower.follow() => {}
