@@ -8,11 +8,12 @@ use std::{
 };
 
 use super::{
+    acquire::Origin,
     backend::{Backend, Connection, DatabasePool},
     call::{Call, Intent},
     call_error::CallError,
     label::Label,
-    lease::{Lease, Origin},
+    lease::Lease,
     monitor,
     pool::Pool,
     rules::{kinds::Kind, timing::FORMER_POOL_KEPT},

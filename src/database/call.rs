@@ -5,10 +5,11 @@ use std::{pin::pin, sync::Arc};
 use tracing::Instrument;
 
 use super::{
+    acquire::{Origin, acquire},
     backend::{Connection, FaultKind},
     call_error::CallError,
     engine::Dialect,
-    lease::{Lease, Origin, acquire},
+    lease::Lease,
     pool::Pool,
     rules::{
         fate::{Fate, fate},

@@ -7,13 +7,14 @@ use std::{
 };
 
 use super::{
+    acquire::Origin,
     backend::{Backend, Connection, DatabasePool, PoolStatus},
     breaker::{Core, DatabaseCircuitBreaker, once},
     call::{Call, Intent},
     call_error::CallError,
     engine::Isolation,
     label::{Label, Name},
-    lease::{Lease, Origin},
+    lease::Lease,
     pool::Pool,
     rules::kinds::Kind,
     transaction::{Site, TransactionOptions},

@@ -1,60 +1,32 @@
-//! The only place where a caller gets a connection, and what it then holds.
+//! What a caller holds, and what has to go ahead of its statements.
 
 use std::{
     fmt,
-    future::poll_fn,
     ops::{Deref, DerefMut},
-    panic::Location,
     pin::pin,
     sync::Arc,
-    task::Poll,
-    time::Duration,
 };
 
 use futures_util::future::BoxFuture;
 use tokio::time::Instant;
 
 use super::{
-    backend::{Connection, Statement, is_local},
+    backend::{Connection, Statement},
     engine::{AfterError, Counters, RENEW_WITNESS, SET_WITNESS},
     label::Label,
-    pool::{Entry, Grant, Place, Pool, Refusal, Trouble, closed},
+    pool::Grant,
     release::release,
-    rules::{
-        kinds::Kind,
-        queue::Request,
-        session::{Sent, Session, Tx, Wear, Wire, Witness},
-        timing::TRIAL_WAIT,
-    },
+    rules::session::{Sent, Session, Tx, Wear, Wire, Witness},
     tracker::Tracker,
-    vetting::Search,
     watch::{Held, Report, Timer, Watch, interrupted, note_effects},
 };
 use crate::{
-    breaker::{Alarm, CircuitBreaker, Mode, Permit, Waiting},
+    breaker::{CircuitBreaker, Permit},
     caller::Caller,
-    cause::{Cause, CauseKind},
     circuit::{Millis, millis},
-    error::{BreakerError, Code, Saturation},
-    retry::{Attempts, Setback, Wait},
 };
 
 const HELD: &str = "the grant is taken only when the lease ends";
-
-/// How a call is to be queued.
-#[derive(Clone, Copy, Debug)]
-pub struct Origin {
-    pub kind: Kind,
-    pub is_background: bool,
-    pub label: Label,
-}
-
-impl Origin {
-    pub fn at(mut self, site: &'static Location<'static>, method: &'static str) -> Self {
-        (self.label.site, self.label.method) = (Some(site), method);
-        self
-    }
-}
 
 /// A connection that one call holds. It dereferences to the driver's own connection.
 ///
@@ -78,226 +50,17 @@ pub struct Lease<C: Connection> {
     pub(super) is_concluded: bool,
 }
 
-/// Admits a call and gets its connection. Nothing has been sent, so every error is "not applied".
-pub async fn acquire<C: Connection>(
-    pool: &Arc<Pool<C>>,
-    attempts: &mut Attempts<'_>,
-    origin: Origin,
-) -> Result<Lease<C>, BreakerError> {
-    let (vitals, breaker) = (&pool.vitals, &pool.vitals.breaker);
-    let deadline = attempts.deadline.map(|deadline| vitals.time_of(deadline));
-    let request = Request {
-        kind: origin.kind,
-        deadline,
-        is_background: origin.is_background,
-    };
-    let call_deadline = attempts.deadline;
-    if let Some(timeout) = pool.acquire_timeout {
-        let end = Instant::now().checked_add(timeout);
-        attempts.deadline = call_deadline.into_iter().chain(end).min();
-    }
-    let mut search = Search::default();
-    loop {
-        let mut permit = match breaker
-            .is_admitting()
-            .then(|| Permit::request(breaker.clone()))
-        {
-            None | Some(Err(BreakerError::Rejected(_))) => {
-                Box::pin(wait_for_admission(pool, attempts, origin)).await?
-            }
-            Some(permit) => permit?,
-        };
-        let mut started = Instant::now();
-        let entered = vitals.time_of(started);
-        let asked = started;
-        let turn = match pool.enter(request, entered) {
-            Ok(Entry::Granted(grant)) => Ok(grant),
-            Ok(Entry::Queued(place)) => {
-                let turn = wait_in_queue(place, breaker, attempts.deadline).await;
-                started = Instant::now();
-                turn
-            }
-            Err(cause) => Err(Miss::Refused(Refusal::Failed(cause))),
-        };
-        breaker.0.telemetry.waited_for_connection(started - asked);
-        let (cause, may_retry) = match turn {
-            Ok(grant) => {
-                let queued = vitals.time_of(started) - entered;
-                let mut lease = Lease::new(grant, origin, permit, started, queued);
-                // A lease that only opens the pool has no caller for the hook to see.
-                if pool.has_before_acquire && origin.kind != Kind::Nobody {
-                    match Box::pin(search.offer(pool, lease, attempts)).await? {
-                        Some(approved) => lease = approved,
-                        None => continue,
-                    }
-                }
-                attempts.deadline = call_deadline;
-                return Ok(lease);
-            }
-            Err(Miss::Refused(Refusal::CircuitOpen)) => {
-                permit.withdraw();
-                continue;
-            }
-            Err(Miss::Refused(Refusal::Shed)) => {
-                return Err(saturated(permit, Saturation::Overloaded));
-            }
-            Err(Miss::TooManyWaiting(error)) => {
-                permit.withdraw();
-                return Err(error);
-            }
-            Err(Miss::Deadline) => match (search.explain_wait(), pool.explain_wait(entered)) {
-                (Some(hook_failure), _) => {
-                    permit.withdraw();
-                    return Err(no_connection(hook_failure));
-                }
-                (None, Some(cause)) => (cause, false),
-                (None, None) => return Err(saturated(permit, Saturation::PoolBusy)),
-            },
-            Err(Miss::Refused(Refusal::Failed(cause))) => {
-                let may_retry = !cause.kind().is_lasting();
-                (cause, may_retry)
-            }
-        };
-        if cause.kind() != CauseKind::Closed {
-            permit.fail_unless_monitored(cause.clone(), Duration::ZERO);
-        }
-        drop(permit);
-        if !(may_retry && Box::pin(attempts.again(Setback::FAILURE)).await) {
-            return Err(no_connection(cause));
-        }
-    }
-}
-
-/// Gets a connection that is idle now, with no check and no hook.
-pub fn try_acquire<C: Connection>(pool: &Arc<Pool<C>>, origin: Origin) -> Option<Lease<C>> {
-    let breaker = Some(&pool.vitals.breaker).filter(|breaker| breaker.is_admitting())?;
-    let mut permit = Permit::request(breaker.clone()).ok()?;
-    let request = Request {
-        kind: origin.kind,
-        deadline: None,
-        is_background: origin.is_background,
-    };
-    let Some(grant) = pool.take_idle(request) else {
-        permit.withdraw();
-        return None;
-    };
-    Some(Lease::new(grant, origin, permit, Instant::now(), 0))
-}
-
-pub(super) fn no_connection(mut cause: Cause) -> BreakerError {
-    cause.is_before_connection = true;
-    BreakerError::Unavailable(cause)
-}
-
-fn saturated(mut permit: Permit<CircuitBreaker>, limit: Saturation) -> BreakerError {
-    permit.withdraw();
-    permit.breaker().note_shed();
-    permit.breaker().saturated(limit)
-}
-
-enum Miss {
-    Refused(Refusal),
-    TooManyWaiting(BreakerError),
-    Deadline,
-}
-
-async fn wait_in_queue<C: Connection>(
-    mut place: Place<'_, C>,
-    breaker: &CircuitBreaker,
-    deadline: Option<Instant>,
-) -> Result<Grant<C>, Miss> {
-    let (mut turn, mut waiting) = (pin!(place.turn()), None);
-    poll_fn(|cx| {
-        if let Poll::Ready(reply) = turn.as_mut().poll(cx) {
-            return Poll::Ready(reply.map_err(Miss::Refused));
-        }
-        let (_, alarm) = match &mut waiting {
-            Some(waiting) => waiting,
-            None => {
-                let place = Waiting::join(breaker).map_err(Miss::TooManyWaiting)?;
-                waiting.insert((place, deadline.map(Alarm::at).unwrap_or_default()))
-            }
-        };
-        alarm.poll(cx).map(|()| Err(Miss::Deadline))
-    })
-    .await
-}
-
-/// Gets a permit from a circuit that is not closed, waiting while the trouble may be short.
-async fn wait_for_admission<C: Connection>(
-    pool: &Arc<Pool<C>>,
-    attempts: &Attempts<'_>,
-    origin: Origin,
-) -> Result<Permit<CircuitBreaker>, BreakerError> {
-    let (vitals, breaker, arrived) = (&pool.vitals, &pool.vitals.breaker, attempts.began);
-    pool.rouse();
-    let mut trial_wait_ends = None;
-    let waits_until = |code| {
-        let trouble = pool.trouble();
-        let ongoing = trouble.as_ref().filter(|trouble| !trouble.is_over);
-        let is_outdated = ongoing.is_some_and(|it| it.revision != pool.connector.revision());
-        let is_lasting =
-            !is_outdated && ongoing.is_some_and(|it| it.outage.cause.kind().is_lasting());
-        let is_bad_file = is_local::<C>() && !is_outdated && ongoing.is_some();
-        match (trouble, code) {
-            // Whoever opens a pool wants to hear of a wrong password or a missing file at once.
-            _ if (is_lasting || is_bad_file) && origin.kind == Kind::Nobody => None,
-            _ if attempts.waits_for_recovery => Some(Wait::ForRecovery),
-            _ if is_lasting || !vitals.judges() || breaker.mode() != Mode::Automatic => None,
-            // The options have been replaced since, and the probe of the new ones ends this wait.
-            _ if is_outdated => Some(Wait::Until(
-                arrived + pool.connector.backend.limits().connect_timeout,
-            )),
-            (
-                Some(Trouble {
-                    outage,
-                    is_over: false,
-                    ..
-                }),
-                Code::Open,
-            ) => {
-                let end = outage.since + millis(breaker.settings().ride_through?);
-                // The first callers of a database that was asleep wait for it to wake, as with sqlx.
-                let waking = pool.connector.backend.limits().connect_timeout;
-                let is_first = outage.is_cold && vitals.time_of(arrived) < end;
-                Some(Wait::Until(if is_first {
-                    arrived + waking
-                } else {
-                    vitals.instant_of(end)
-                }))
-            }
-            (Some(Trouble { is_over: true, .. }), _) | (None, Code::TrialsTaken) => {
-                // Trials that hang are new trouble, which is ridden out like any other.
-                let wait = breaker
-                    .settings()
-                    .ride_through
-                    .unwrap_or_default()
-                    .max(TRIAL_WAIT);
-                Some(Wait::Until(
-                    *trial_wait_ends.get_or_insert_with(|| Instant::now() + wait),
-                ))
-            }
-            _ => None,
-        }
-    };
-    tokio::select! {
-        biased;
-        () = pool.close_event() => Err(no_connection(closed())),
-        admitted = attempts.admit_within(|| breaker.clone(), waits_until) => admitted,
-    }
-}
-
 impl<C: Connection> Lease<C> {
     #[inline]
-    fn new(
+    pub(super) fn new(
         grant: Grant<C>,
-        origin: Origin,
+        label: Label,
         permit: Permit<CircuitBreaker>,
         started: Instant,
         queued: Millis,
     ) -> Self {
         let mut record = grant.tracker.record();
-        (record.label, record.caller) = (origin.label, Some(Caller::current()));
+        (record.label, record.caller) = (label, Some(Caller::current()));
         drop(record);
         Self {
             grant: Some(grant),

@@ -1,10 +1,11 @@
 //! Databases under a breaker. `docs/architecture.md` describes the layers, which are these modules
 //! from the bottom up: `rules`, `engine`, `backend`, `label`, `vitals`, `tracker`, `pool`, `monitor`,
-//! `release`, `watch`, `lease`, `vetting`, `transaction`, `call`, `breaker`, `guarded`,
+//! `release`, `watch`, `lease`, `vetting`, `acquire`, `transaction`, `call`, `breaker`, `guarded`,
 //! `replica`, `fallback_read`, `adapters`.
 // Without an sqlx engine, the parts that only held connections need are unused.
 #![cfg_attr(not(feature = "_sqlx"), allow(dead_code))]
 
+mod acquire;
 mod adapters;
 pub mod backend;
 mod breaker;

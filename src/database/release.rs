@@ -10,9 +10,9 @@ use super::{
     engine::Dialect,
     pool::{Grant, is_in_memory, role},
     rules::{
-        fate::{Aftercare, Disposition, disposition},
+        fate::{Aftercare, Disposition, Means, disposition},
         hosts::{Reply, Standing},
-        session::{Holder, Sent, Session, Tx, Wear, Wire},
+        session::{Sent, Session, Tx, Wear},
         timing::{CANCEL_GRACE, SETTLE_LIMIT},
     },
     vitals::{Vitals, spawn},
@@ -29,37 +29,18 @@ pub fn release<C: Connection>(
     patience: Option<Millis>,
     undo: Option<&'static str>,
 ) {
-    let (disposition, answered_at, is_typical, was_cut_off, is_spent) =
-        grant.tracker.session(|session| {
-            let was_cut_off = session.wire == Wire::Busy || session.holder == Holder::Closure;
-            let is_typical = session.fault.is_none() && session.sent != Sent::Nothing;
-            (
-                disposition(session),
-                session.answered_at,
-                is_typical,
-                was_cut_off,
-                // It has run nothing of a caller's, and is to be replaced.
-                session.sent == Sent::Nothing && session.wear == Wear::Stale,
-            )
-        });
-    let disposition = match disposition {
-        // A hook that was cut off may never end, and was run for a caller who has got nothing. It is
-        // cancelled where that can be done, and otherwise its connection is closed, as sqlx does.
-        Disposition::Drain { then, .. } if was_cut_off && is_spent => {
-            match grant.pooled().session.is_some() || is_local::<C>() {
-                true => Disposition::Drain {
-                    may_cancel: true,
-                    then,
-                },
-                false => Disposition::Close,
-            }
-        }
-        Disposition::Reuse if grant.pool().has_after_release => Disposition::Drain {
-            may_cancel: false,
-            then: Aftercare::Keep,
-        },
-        disposition => disposition,
+    let means = Means {
+        can_cancel: grant.pooled().session.is_some() || is_local::<C>(),
+        has_after_release: grant.pool().has_after_release,
     };
+    let (disposition, answered_at, is_typical, was_cut_off) = grant.tracker.session(|session| {
+        (
+            disposition(session, means),
+            session.answered_at,
+            session.fault.is_none() && session.sent != Sent::Nothing,
+            session.is_cut_off(),
+        )
+    });
     match disposition {
         Disposition::Reuse => grant.keep(answered_at, is_typical),
         Disposition::Close => grant.discard(),

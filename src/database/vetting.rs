@@ -9,8 +9,8 @@ use tokio::{
 
 use super::{
     backend::{Connection, Hook},
-    lease::{Lease, no_connection},
-    pool::Pool,
+    lease::Lease,
+    pool::{Pool, no_connection},
     rules::session::{Tx, Wear, Wire},
     tracker::Halt,
     watch::{Cut, Timer},

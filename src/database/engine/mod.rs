@@ -70,8 +70,7 @@ pub struct Dialect {
     pub(crate) restore: Option<&'static str>,
     /// Returns a session to how it was after its login.
     pub(crate) reset: Option<&'static str>,
-    /// Selects 1 if closing the connection may destroy the database.
-    pub(crate) is_in_memory: Option<&'static str>,
+    pub(crate) in_memory: Option<InMemory>,
     pub(crate) server: Option<Server>,
     /// Selects how far the server is in its replication log.
     pub(crate) position: Option<&'static str>,
@@ -91,6 +90,15 @@ pub struct Switch {
     /// Selects 1 or `ON` if it is on already, and turns it on.
     pub on: &'static str,
     pub off: &'static str,
+}
+
+/// For an engine whose database may live in its connections.
+#[derive(Debug)]
+pub struct InMemory {
+    /// Selects 1 if closing the connection may destroy the database.
+    pub test: &'static str,
+    /// Selects the same rows on connections that share a database.
+    pub schema: &'static str,
 }
 
 /// How to learn whether a transaction has survived an error.

@@ -70,7 +70,7 @@ pub const DIALECT: Dialect = Dialect {
     autocommit: Some("SELECT @@autocommit"),
     restore: Some("UNLOCK TABLES; SET autocommit = 1"),
     reset: None,
-    is_in_memory: None,
+    in_memory: None,
     server: Some(Server {
         identify,
         read_identity,

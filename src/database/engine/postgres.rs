@@ -95,7 +95,7 @@ pub const DIALECT: Dialect = Dialect {
         "CLOSE ALL; SET SESSION AUTHORIZATION DEFAULT; RESET ROLE; RESET ALL; UNLISTEN *; \
          SELECT pg_advisory_unlock_all(); DISCARD TEMP; DISCARD SEQUENCES",
     ),
-    is_in_memory: None,
+    in_memory: None,
     server: Some(Server {
         identify: |_| IDENTIFY.to_owned(),
         read_identity,

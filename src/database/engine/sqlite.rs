@@ -1,4 +1,4 @@
-use super::{AfterError, Dialect, Switch};
+use super::{AfterError, Dialect, InMemory, Switch};
 use crate::{cause::CauseKind, database::rules::fault::FaultKind};
 
 pub const DIALECT: Dialect = Dialect {
@@ -26,7 +26,10 @@ pub const DIALECT: Dialect = Dialect {
     autocommit: None,
     restore: None,
     reset: None,
-    is_in_memory: Some("SELECT file = '' FROM pragma_database_list WHERE name = 'main'"),
+    in_memory: Some(InMemory {
+        test: "SELECT file = '' FROM pragma_database_list WHERE name = 'main'",
+        schema: "SELECT name FROM main.sqlite_master ORDER BY name",
+    }),
     server: None,
     position: None,
 };

@@ -275,9 +275,9 @@ impl<C: Connection> Connector<C> {
 
 /// Whether closing the connection may destroy the database.
 pub async fn is_in_memory<C: Connection>(connection: &mut C) -> bool {
-    match C::DIALECT.and_then(|dialect| dialect.is_in_memory) {
-        Some(sql) => connection
-            .ask(sql)
+    match C::DIALECT.and_then(|dialect| dialect.in_memory.as_ref()) {
+        Some(in_memory) => connection
+            .ask(in_memory.test)
             .await
             .is_ok_and(|rows| value(&rows) == Some("1")),
         None => false,

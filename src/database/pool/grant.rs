@@ -21,7 +21,6 @@ use crate::{
 
 /// Each nested transaction that was dropped may have queued a rollback that fails.
 const MOST_STRAY_ERRORS: usize = 100;
-const SQLITE_SCHEMA: &str = "SELECT name FROM main.sqlite_master ORDER BY name";
 const HELD: &str = "the connection is taken only when the grant ends";
 
 /// A place in the pool, which is free again when this is dropped.
@@ -144,12 +143,13 @@ impl<C: Connection> Grant<C> {
         let connector = self.pool().connector.clone();
         let (backend, old) = (&connector.backend, self.parts().0);
         let login = backend.connect(connector.current_host(), Purpose::Calls);
-        let Ok(mut other) = login.await else {
+        let in_memory = C::DIALECT.and_then(|dialect| dialect.in_memory.as_ref());
+        let (Some(in_memory), Ok(mut other)) = (in_memory, login.await) else {
             return false;
         };
-        let schema = old.ask(SQLITE_SCHEMA).await.ok();
+        let schema = old.ask(in_memory.schema).await.ok();
         let is_fit = schema.is_some()
-            && schema == other.ask(SQLITE_SCHEMA).await.ok()
+            && schema == other.ask(in_memory.schema).await.ok()
             && backend.set_up(&mut other).await.is_ok();
         if is_fit {
             std::mem::swap(old, &mut other);

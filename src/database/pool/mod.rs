@@ -47,6 +47,7 @@ use crate::{
     breaker::lock,
     cause::{Cause, CauseKind},
     circuit::Millis,
+    error::BreakerError,
 };
 
 pub struct Pool<C: Connection> {
@@ -99,6 +100,11 @@ impl<C: Connection> Drop for Place<'_, C> {
 
 pub fn closed() -> Cause {
     Cause::new(CauseKind::Closed, "the pool is closed")
+}
+
+pub fn no_connection(mut cause: Cause) -> BreakerError {
+    cause.is_before_connection = true;
+    BreakerError::Unavailable(cause)
 }
 
 impl<C: Connection> Pool<C> {

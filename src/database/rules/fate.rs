@@ -60,7 +60,14 @@ pub enum Aftercare {
     Replace,
 }
 
-pub fn disposition(session: &Session) -> Disposition {
+/// What the pool can do with a connection.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Means {
+    pub can_cancel: bool,
+    pub has_after_release: bool,
+}
+
+pub fn disposition(session: &Session, means: Means) -> Disposition {
     if !session.is_usable() {
         return Disposition::Close;
     }
@@ -71,12 +78,23 @@ pub fn disposition(session: &Session) -> Disposition {
     } else {
         Aftercare::Keep
     };
+    // A hook that was cut off may never end, and was run for a caller who has got nothing. It is
+    // cancelled where that can be done, and otherwise its connection is closed, as sqlx does.
+    if session.is_cut_off() && session.sent == Sent::Nothing && then == Aftercare::Replace {
+        return match means.can_cancel {
+            true => Disposition::Drain {
+                may_cancel: true,
+                then,
+            },
+            false => Disposition::Close,
+        };
+    }
     let is_clean = session.wire == Wire::Idle
         && session.in_flight.is_none()
         && matches!(session.tx, Tx::None | Tx::Committed | Tx::RolledBack)
         && session.wear == Wear::None
         && !session.had_refused_write;
-    if is_clean && then == Aftercare::Keep {
+    if is_clean && then == Aftercare::Keep && !means.has_after_release {
         return Disposition::Reuse;
     }
     // Only work that the server cannot commit may be stopped.
@@ -120,7 +138,7 @@ mod tests {
                 may_cancel: cannot_commit,
                 then: Aftercare::Keep,
             };
-            assert_eq!(disposition(&session), expected);
+            assert_eq!(disposition(&session, Means::default()), expected);
         }
     }
 
@@ -132,10 +150,10 @@ mod tests {
             0,
         );
         session.finish();
-        assert_eq!(disposition(&session), Disposition::Reuse);
+        assert_eq!(disposition(&session, Means::default()), Disposition::Reuse);
         session.holder = Holder::Closure;
         assert!(matches!(
-            disposition(&session),
+            disposition(&session, Means::default()),
             Disposition::Drain {
                 then: Aftercare::Reset,
                 ..

@@ -162,6 +162,11 @@ impl Session {
         self.wire <= Wire::Busy
     }
 
+    /// Whether its caller, who has left, did so in the middle of its work.
+    pub fn is_cut_off(&self) -> bool {
+        self.wire == Wire::Busy || self.holder == Holder::Closure
+    }
+
     pub fn vouches_for(&self, statement: &Statement) -> bool {
         statement.is_vouched(self.traits.commits_implicitly)
     }

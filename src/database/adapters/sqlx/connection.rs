@@ -20,8 +20,9 @@ use sqlx_core::transaction::TransactionManager;
 use tokio::time::Instant;
 
 use super::{
-    driver::{Engine, Options, Query, Running, Socket, Step, Switches, fault, refusal},
+    driver::{Engine, Options, Query, Running, Step, Switches, fault, refusal},
     lent::Carrier,
+    socket::Socket,
 };
 use crate::{
     breaker::lock,

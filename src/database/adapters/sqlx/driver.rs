@@ -1,4 +1,4 @@
-//! The three sqlx drivers behind one trait.
+//! What this crate needs of an sqlx driver.
 
 use std::{
     path::Path,
@@ -7,17 +7,16 @@ use std::{
 };
 
 use async_trait::async_trait;
-use futures_util::{StreamExt, TryStreamExt, future::BoxFuture, stream::BoxStream};
-use self_cell::{MutBorrow, self_cell};
+use futures_util::{future::BoxFuture, stream::BoxStream};
 use sqlx::{
-    AssertSqlSafe, Connection, Database, Describe, Either, Execute, Executor, Row, SqlStr,
+    Connection, Database, Describe, Either, Execute, SqlStr,
     error::{BoxDynError, DatabaseError},
-    pool::PoolConnection,
 };
 
+use super::socket::Socket;
 use crate::{
     cause::{Cause, CauseKind},
-    database::backend::{self, Dialect, FaultKind, Rows, Statement},
+    database::backend::{Dialect, FaultKind, Rows, Statement},
 };
 
 /// A database that sqlx and this crate both support: `Postgres`, `MySql` or `Sqlite`.
@@ -80,50 +79,6 @@ impl<DB: Database> Execute<'_, DB> for Query<DB> {
 
     fn persistent(&self) -> bool {
         self.persistent
-    }
-}
-
-/// The driver's connection, in whatever owns it.
-pub enum Socket<DB: Database> {
-    Own(DB::Connection),
-    Pooled(Detaching<DB>),
-}
-
-/// A connection of an `sqlx::Pool` that is closed on drop, and not returned.
-pub struct Detaching<DB: Database>(Option<PoolConnection<DB>>);
-
-impl<DB: Database> Drop for Detaching<DB> {
-    fn drop(&mut self) {
-        drop(self.0.take().map(PoolConnection::detach));
-    }
-}
-
-const TAKEN: &str = "the connection is taken only with its socket";
-
-impl<DB: Database> Socket<DB> {
-    pub fn pooled(connection: PoolConnection<DB>) -> Self {
-        Self::Pooled(Detaching(Some(connection)))
-    }
-
-    pub fn get(&self) -> &DB::Connection {
-        match self {
-            Self::Own(connection) => connection,
-            Self::Pooled(pooled) => pooled.0.as_ref().expect(TAKEN),
-        }
-    }
-
-    pub fn get_mut(&mut self) -> &mut DB::Connection {
-        match self {
-            Self::Own(connection) => connection,
-            Self::Pooled(pooled) => pooled.0.as_mut().expect(TAKEN),
-        }
-    }
-
-    pub fn into_pooled(self) -> Result<PoolConnection<DB>, DB::Connection> {
-        match self {
-            Self::Own(connection) => Err(connection),
-            Self::Pooled(mut pooled) => Ok(pooled.0.take().expect(TAKEN)),
-        }
     }
 }
 
@@ -255,257 +210,5 @@ pub fn refusal<DB: Driver>(error: &sqlx::Error, options: &Options<DB>) -> Cause 
     match DB::address(options) {
         Either::Right((host, port)) => Cause::new(kind, format_args!("{host}:{port}: {cause}")),
         Either::Left(_) => cause,
-    }
-}
-
-macro_rules! statements {
-    ($DB:ty, $Connection:ty) => {
-        type Steps<'a> = BoxStream<'a, sqlx::Result<Step<$DB>>>;
-
-        self_cell!(
-            pub struct Owning {
-                owner: MutBorrow<Box<Socket<$DB>>>,
-                #[not_covariant]
-                dependent: Steps,
-            }
-        );
-
-        impl Running<$DB> for Owning {
-            fn start(socket: Box<Socket<$DB>>, query: Query<$DB>) -> Self {
-                Self::new(MutBorrow::new(socket), |socket| {
-                    socket.borrow_mut().get_mut().fetch_many(query)
-                })
-            }
-
-            fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Option<sqlx::Result<Step<$DB>>>> {
-                self.with_dependent_mut(|_, steps| steps.poll_next_unpin(cx))
-            }
-
-            fn stop(self) -> Box<Socket<$DB>> {
-                self.into_owner().into_inner()
-            }
-        }
-
-        impl Statements for $DB {
-            type Running = Owning;
-
-            fn fetch_many(connection: &mut $Connection, query: Query<Self>) -> Steps<'_> {
-                connection.fetch_many(query)
-            }
-
-            fn fetch_optional(
-                connection: &mut $Connection,
-                query: Query<Self>,
-            ) -> BoxFuture<'_, sqlx::Result<Option<Self::Row>>> {
-                connection.fetch_optional(query)
-            }
-
-            fn prepare<'e>(
-                connection: &'e mut $Connection,
-                sql: SqlStr,
-                parameters: &'e [Self::TypeInfo],
-            ) -> BoxFuture<'e, sqlx::Result<Self::Statement>> {
-                connection.prepare_with(sql, parameters)
-            }
-
-            fn describe(
-                connection: &mut $Connection,
-                sql: SqlStr,
-            ) -> BoxFuture<'_, sqlx::Result<Describe<Self>>> {
-                connection.describe(sql)
-            }
-
-            fn ask<'e>(
-                connection: &'e mut $Connection,
-                sql: &str,
-            ) -> BoxFuture<'e, sqlx::Result<Rows>> {
-                // Unprepared results arrive as text, whatever their type.
-                let texts = |row: Self::Row| {
-                    let text = |index| row.try_get_unchecked(index).unwrap_or_default();
-                    (0..row.len()).map(text).collect()
-                };
-                let rows = connection.fetch(AssertSqlSafe(sql.to_owned()));
-                Box::pin(rows.map_ok(texts).try_collect())
-            }
-        }
-    };
-}
-
-/// Implements `Driver::size`. The arguments show their buffer only to a value that is being
-/// encoded, and take back one that fails.
-#[cfg(any(feature = "postgres", feature = "mysql"))]
-macro_rules! measure {
-    ($DB:ty) => {
-        struct Ruler<'a>(&'a std::cell::Cell<usize>);
-
-        impl sqlx::Type<$DB> for Ruler<'_> {
-            fn type_info() -> <$DB as Database>::TypeInfo {
-                <bool as sqlx::Type<$DB>>::type_info()
-            }
-        }
-
-        impl sqlx::Encode<'_, $DB> for Ruler<'_> {
-            fn encode_by_ref(
-                &self,
-                buffer: &mut <$DB as Database>::ArgumentBuffer,
-            ) -> Result<sqlx::encode::IsNull, BoxDynError> {
-                self.0.set(buffer.len());
-                Err(Box::new(std::fmt::Error))
-            }
-        }
-
-        fn measure(arguments: &mut <$DB as Database>::Arguments) -> usize {
-            let size = std::cell::Cell::new(0);
-            let _ = sqlx::Arguments::add(arguments, Ruler(&size));
-            size.get()
-        }
-    };
-}
-
-#[cfg(feature = "postgres")]
-mod postgres {
-    use sqlx::postgres::{
-        PgArguments, PgConnectOptions, PgConnection, PgDatabaseError, PgSeverity, Postgres,
-    };
-
-    use super::*;
-
-    statements!(Postgres, PgConnection);
-    measure!(Postgres);
-
-    impl Driver for Postgres {
-        const DIALECT: &'static Dialect = Dialect::POSTGRES;
-        // The driver takes an aborted transaction for none.
-        const NOTHING: Option<&'static str> = None;
-
-        fn interpret(error: &dyn DatabaseError) -> Option<(FaultKind, CauseKind)> {
-            let error = error.try_downcast_ref::<PgDatabaseError>()?;
-            let is_fatal = matches!(error.severity(), PgSeverity::Fatal | PgSeverity::Panic);
-            Some((
-                backend::postgres_fault(error.code(), is_fatal),
-                backend::postgres_refusal(error.code(), error.message()),
-            ))
-        }
-
-        fn must_finish(_: &Statement) -> bool {
-            false
-        }
-
-        fn size(arguments: &mut PgArguments) -> usize {
-            measure(arguments)
-        }
-
-        fn row_size(row: &Self::Row) -> usize {
-            let value = |index| {
-                row.try_get_raw(index)
-                    .ok()
-                    .filter(|value| !sqlx::ValueRef::is_null(value))
-            };
-            (0..row.len())
-                .filter_map(|index| value(index)?.as_bytes().ok())
-                .map(<[u8]>::len)
-                .sum()
-        }
-
-        fn address(options: &PgConnectOptions) -> Either<&Path, (&str, u16)> {
-            Either::Right((options.get_host(), options.get_port()))
-        }
-    }
-}
-
-#[cfg(feature = "mysql")]
-mod mysql {
-    use sqlx::mysql::{
-        MySql, MySqlArguments, MySqlConnectOptions, MySqlConnection, MySqlDatabaseError,
-    };
-
-    use super::*;
-
-    statements!(MySql, MySqlConnection);
-    measure!(MySql);
-
-    impl Driver for MySql {
-        const DIALECT: &'static Dialect = Dialect::MYSQL;
-        const NOTHING: Option<&'static str> = Some("DO 0");
-
-        fn interpret(error: &dyn DatabaseError) -> Option<(FaultKind, CauseKind)> {
-            let number = error.try_downcast_ref::<MySqlDatabaseError>()?.number();
-            Some((backend::mysql_fault(number), backend::mysql_refusal(number)))
-        }
-
-        // The driver loses its place if it is dropped inside a packet or a prepare.
-        fn must_finish(_: &Statement) -> bool {
-            true
-        }
-
-        fn size(arguments: &mut MySqlArguments) -> usize {
-            measure(arguments)
-        }
-
-        fn row_size(row: &Self::Row) -> usize {
-            let bytes = |index| row.try_get_unchecked::<Option<&[u8]>, _>(index).ok()?;
-            (0..row.len()).filter_map(bytes).map(<[u8]>::len).sum()
-        }
-
-        fn address(options: &MySqlConnectOptions) -> Either<&Path, (&str, u16)> {
-            Either::Right((options.get_host(), options.get_port()))
-        }
-    }
-}
-
-#[cfg(feature = "sqlite")]
-mod sqlite {
-    use std::{sync::atomic::Ordering::Relaxed, time::Duration};
-
-    use sqlx::sqlite::{Sqlite, SqliteConnectOptions, SqliteConnection, SqliteError};
-
-    use super::*;
-
-    /// Virtual machine steps between looks at the stop switch: well under a millisecond.
-    const STEPS_PER_LOOK: i32 = 10_000;
-
-    statements!(Sqlite, SqliteConnection);
-
-    #[async_trait]
-    impl Driver for Sqlite {
-        const DIALECT: &'static Dialect = Dialect::SQLITE;
-        const NOTHING: Option<&'static str> = Some("");
-
-        fn interpret(error: &dyn DatabaseError) -> Option<(FaultKind, CauseKind)> {
-            let code = error
-                .try_downcast_ref::<SqliteError>()?
-                .code()?
-                .parse()
-                .ok()?;
-            Some((backend::sqlite_fault(code), backend::sqlite_refusal(code)))
-        }
-
-        // The driver skips the rest of a batch once nobody reads its results.
-        fn must_finish(statement: &Statement) -> bool {
-            !statement.is_single
-        }
-
-        async fn install_switches(
-            connection: &mut SqliteConnection,
-        ) -> sqlx::Result<Option<Arc<Switches>>> {
-            let (switches, mut handle) =
-                (Arc::<Switches>::default(), connection.lock_handle().await?);
-            let (for_progress, for_commits) = (switches.clone(), switches.clone());
-            handle.set_progress_handler(STEPS_PER_LOOK, move || !for_progress.stop.load(Relaxed));
-            handle.set_commit_hook(move || !for_commits.bar_commits.load(Relaxed));
-            Ok(Some(switches))
-        }
-
-        fn probe_options(options: &SqliteConnectOptions) -> SqliteConnectOptions {
-            options
-                .clone()
-                .create_if_missing(false)
-                .busy_timeout(Duration::ZERO)
-                .optimize_on_close(false, None)
-        }
-
-        fn address(options: &SqliteConnectOptions) -> Either<&Path, (&str, u16)> {
-            Either::Left(options.get_filename())
-        }
     }
 }

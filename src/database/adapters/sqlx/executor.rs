@@ -22,7 +22,7 @@ use crate::database::{
     lease::Lease,
     rules::{
         kinds::Kind,
-        session::{Sent, Tx},
+        session::{Sent, Session, Tx},
         statement::{Verb, first_word},
     },
     watch::{Cut, Watch},
@@ -76,17 +76,21 @@ impl<DB: Engine> Conn<DB> {
         });
     }
 
-    /// Sends whatever has to go ahead of the query, and says what sort of statement that is.
-    async fn ready_for(&mut self, query: &mut Query<DB>) -> sqlx::Result<Statement> {
-        let mut statement = query.classify();
+    fn classify(&self, query: &mut Query<DB>) -> Statement {
+        let statement = query.classify();
         // sqlx prepares and runs an unnamed statement in two round trips, between which a pooler
         // can change its session, unless a transaction is open.
-        if query.is_prepared()
-            && self
-                .session(|session| matches!(session.tx, Tx::None | Tx::Committed | Tx::RolledBack))
-        {
-            statement = statement.named();
+        let is_outside =
+            |it: &mut Session| matches!(it.tx, Tx::None | Tx::Committed | Tx::RolledBack);
+        match query.is_prepared() && self.session(is_outside) {
+            true => statement.named(),
+            false => statement,
         }
+    }
+
+    /// Sends whatever has to go ahead of the query, and says what sort of statement that is.
+    async fn ready_for(&mut self, query: &mut Query<DB>) -> sqlx::Result<Statement> {
+        let statement = self.classify(query);
         self.mind_nesting();
         if self.is_in_the_way(&statement) {
             Box::pin(self.make_way(statement)).await?;
@@ -290,7 +294,7 @@ impl<'c, DB: Engine> Executor<'c> for &'c mut Conn<DB> {
         E: 'q + Execute<'q, DB>,
     {
         let mut query = Query::new(query);
-        let statement = query.classify();
+        let statement = self.classify(&mut query);
         self.mind_nesting();
         if !self.is_in_the_way(&statement) {
             return self.steps(query, statement).boxed();

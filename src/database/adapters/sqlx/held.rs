@@ -11,9 +11,9 @@ use sqlx::{Acquire, Connection, SqlSafeStr, SqlStr};
 use super::{connection::Sqlx, driver::Engine, executor::Conn, nested::NestedTransaction};
 use crate::{
     database::{
+        acquire::{Origin, acquire},
         backend::DatabasePool,
         guarded::Guarded,
-        lease::{Origin, acquire},
         rules::{
             kinds::Kind,
             session::{Wear, Wire},

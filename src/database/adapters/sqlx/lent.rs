@@ -23,14 +23,15 @@ use tokio::{
 use super::{
     connection::Sqlx,
     credentials::Login,
-    driver::{Engine, Options, Socket, refusal},
+    driver::{Engine, Options, refusal},
     executor::Conn,
+    socket::Socket,
 };
 use crate::{
     cause::{Cause, CauseKind},
     database::{
         backend::FaultKind,
-        lease::no_connection,
+        pool::no_connection,
         rules::{
             fault::Fault,
             session::{Session, Wear},

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     database::{
-        lease::try_acquire, rules::kinds::Kind, transaction::Site, vetting::Vetted, watch::Held,
+        acquire::try_acquire, rules::kinds::Kind, transaction::Site, vetting::Vetted, watch::Held,
     },
     error::ConfigError,
 };

@@ -5,7 +5,8 @@ use sqlx::Pool;
 
 use super::{
     connection::Sqlx,
-    driver::{Engine, Socket, host, refusal},
+    driver::{Engine, host, refusal},
+    socket::Socket,
 };
 use crate::{
     cause::Cause,

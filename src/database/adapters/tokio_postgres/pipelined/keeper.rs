@@ -17,9 +17,9 @@ use super::{
 };
 use crate::{
     database::{
+        acquire::{Origin, acquire},
         backend::{Connection, Dialect},
         label::Label,
-        lease::{Origin, acquire},
         rules::{
             kinds::Kind,
             session::{Sent, Wear, Wire},

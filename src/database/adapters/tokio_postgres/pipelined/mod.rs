@@ -21,7 +21,7 @@ use self::{client::Route, lanes::Lanes, ride::Ending};
 use super::PgClient;
 use crate::{
     database::{
-        call::Intent, call_error::CallError, guarded::Guarded, lease::Origin, rules::kinds::Kind,
+        acquire::Origin, call::Intent, call_error::CallError, guarded::Guarded, rules::kinds::Kind,
         transaction::Site,
     },
     error::Error,
