@@ -9,7 +9,12 @@ use super::{
     label::Label,
     lease::Lease,
     pool::{Entry, Grant, Place, Pool, Refusal, Trouble, closed, no_connection},
-    rules::{kinds::Kind, queue::Request, timing::TRIAL_WAIT},
+    rules::{
+        health::Outage,
+        kinds::Kind,
+        queue::Request,
+        timing::{REFUSAL_LASTS, TRIAL_WAIT, VERDICT_WAIT},
+    },
     vetting::Search,
 };
 use crate::{
@@ -182,7 +187,22 @@ async fn wait_for_admission<C: Connection>(
     origin: Origin,
 ) -> Result<Permit<CircuitBreaker>, BreakerError> {
     let (vitals, breaker, arrived) = (&pool.vitals, &pool.vitals.breaker, attempts.began);
+    let (was_stalled, arrived_at) = (pool.is_monitor_stalled(), vitals.time_of(arrived));
     pool.rouse();
+    // A refused login is tried again only for callers, and one who would be rejected before the
+    // ride-through is over gets a try of its own, as with sqlx.
+    let needs_probe = |outage: &Outage| {
+        let is_refusal = outage.cause.kind().is_lasting();
+        if is_refusal {
+            vitals.suspect();
+        }
+        let ride_through = breaker.settings().ride_through.map_or(0, millis);
+        let is_early = arrived_at < outage.since + ride_through;
+        let is_old = arrived_at > outage.probed_at + REFUSAL_LASTS;
+        outage.probed_at < arrived_at
+            && (was_stalled || (is_refusal && (is_early || is_old)))
+            && arrived.elapsed() < VERDICT_WAIT
+    };
     let mut trial_wait_ends = None;
     let waits_until = |code| {
         let trouble = pool.trouble();
@@ -191,11 +211,14 @@ async fn wait_for_admission<C: Connection>(
         let is_lasting =
             !is_outdated && ongoing.is_some_and(|it| it.outage.cause.kind().is_lasting());
         let is_bad_file = is_local::<C>() && !is_outdated && ongoing.is_some();
+        let is_automatic = vitals.judges() && breaker.mode() == Mode::Automatic;
+        let awaits_probe = is_automatic && ongoing.is_some_and(|it| needs_probe(&it.outage));
         match (trouble, code) {
             // Whoever opens a pool wants to hear of a wrong password or a missing file at once.
             _ if (is_lasting || is_bad_file) && origin.kind == Kind::Nobody => None,
             _ if attempts.waits_for_recovery => Some(Wait::ForRecovery),
-            _ if is_lasting || !vitals.judges() || breaker.mode() != Mode::Automatic => None,
+            _ if awaits_probe => Some(Wait::Until(arrived + VERDICT_WAIT)),
+            _ if is_lasting || !is_automatic => None,
             // The options have been replaced since, and the probe of the new ones ends this wait.
             _ if is_outdated => Some(Wait::Until(
                 arrived + pool.connector.backend.limits().connect_timeout,
@@ -211,7 +234,7 @@ async fn wait_for_admission<C: Connection>(
                 let end = outage.since + millis(breaker.settings().ride_through?);
                 // The first callers of a database that was asleep wait for it to wake, as with sqlx.
                 let waking = pool.connector.backend.limits().connect_timeout;
-                let is_first = outage.is_cold && vitals.time_of(arrived) < end;
+                let is_first = outage.is_cold && arrived_at < end;
                 Some(Wait::Until(if is_first {
                     arrived + waking
                 } else {

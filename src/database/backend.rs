@@ -332,9 +332,16 @@ pub(super) fn is_local<C: Connection>() -> bool {
 }
 
 /// Asks for something that only a working database can answer. A proxy may answer a ping by itself.
-pub(super) async fn probe<C: Connection>(connection: &mut C) -> Result<(), Fault> {
-    let result = match C::DIALECT {
-        Some(dialect) => connection.ask(dialect.probe).await.map(drop),
+pub(super) async fn probe<C: Connection>(
+    connection: &mut C,
+    purpose: Purpose,
+) -> Result<(), Fault> {
+    let sql = C::DIALECT.map(|dialect| match purpose {
+        Purpose::Calls => dialect.check,
+        Purpose::Probe => dialect.probe,
+    });
+    let result = match sql {
+        Some(sql) => connection.ask(sql).await.map(drop),
         None => connection.ping().await,
     };
     // A file that is locked is in use, not gone.

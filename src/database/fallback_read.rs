@@ -3,7 +3,7 @@
 use std::{hash::Hash, panic::Location, pin::pin, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use futures_util::{StreamExt, stream::FuturesUnordered};
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::{
     backend::{Backend, DatabasePool},
@@ -12,6 +12,7 @@ use super::{
     guarded::Guarded,
     lease::Lease,
     replica::Replica,
+    rules::timing::VERDICT_WAIT,
     transaction::Site,
 };
 use crate::{
@@ -167,6 +168,10 @@ async fn read_unless_unanswering<P: DatabasePool, V, E: CallError<K>, K>(
 /// Ends once a read that has a fallback should wait for the database no longer.
 async fn until_unanswering<P: DatabasePool>(db: &Guarded<P>) {
     let vitals = &db.connections().vitals;
+    // Otherwise a runtime that runs only during calls would never learn of a recovery.
+    if db.connections().is_monitor_stalled() {
+        sleep(VERDICT_WAIT).await;
+    }
     loop {
         let changed = vitals.breaker.changed();
         if vitals.is_unanswering.load(Relaxed) || vitals.breaker.is_rejecting() {

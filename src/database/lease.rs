@@ -44,6 +44,9 @@ pub struct Lease<C: Connection> {
     queued: Millis,
     /// The session's counts of statements ahead of the transaction's first unvouched one.
     pub(super) baseline: Option<Counters>,
+    /// Its statements are kept from committing by themselves once the server has ended the
+    /// transaction. Only a closure's are: with that, the application's `SET autocommit = 1` commits.
+    pub(super) holds_commits: bool,
     /// What puts back a setting that this crate has changed.
     pub(super) undo: Option<&'static str>,
     /// Its closure's call has ended, and says itself what became of the work.
@@ -71,6 +74,7 @@ impl<C: Connection> Lease<C> {
             held: None,
             queued,
             baseline: None,
+            holds_commits: false,
             undo: None,
             is_concluded: false,
         }
@@ -190,18 +194,30 @@ impl<C: Connection> Lease<C> {
             Some(AfterError::FailsIfOpen(sql)) => (*sql, true),
             Some(AfterError::Aborts(_)) | None => return Ok(()),
         };
-        let answer = self.grant_mut().ask(sql).await;
-        self.session(|session| match answer {
-            Err(error) if !session.is_usable() => Err(error),
-            _ => {
-                session.tx = if answer.is_err() == fails_if_open {
-                    Tx::Open
-                } else {
-                    Tx::Doomed
-                };
-                Ok(())
-            }
-        })
+        let is_open = match self.grant_mut().ask(sql).await {
+            Err(error) if !self.session(|session| session.is_usable()) => return Err(error),
+            answer => answer.is_err() == fails_if_open,
+        };
+        let goes_on = is_open || Box::pin(self.may_have_committed()).await?;
+        self.session(|session| session.tx = if goes_on { Tx::Open } else { Tx::Doomed });
+        Ok(())
+    }
+
+    /// Whether it may have been DDL that ended the transaction, which is allowed. The commit then
+    /// finds out whether any of it was rolled back.
+    async fn may_have_committed(&mut self) -> Result<bool, C::Error> {
+        let is_possible = self.session(|session| {
+            session.witness == Witness::Set && session.sent > Sent::Vouched && !session.had_conflict
+        });
+        let audit = C::DIALECT.and_then(|dialect| dialect.audit.as_ref());
+        let Some(audit) = audit.filter(|_| is_possible && !self.holds_commits) else {
+            return Ok(false);
+        };
+        let Some(before) = self.baseline else {
+            return Ok(true);
+        };
+        let after = (audit.read_counters)(&self.grant_mut().ask(audit.counters).await?);
+        Ok(after.all_commits() > before.all_commits())
     }
 
     /// Prepares to show afterwards what a statement that is not vouched for did to the transaction.
@@ -212,11 +228,11 @@ impl<C: Connection> Lease<C> {
             return Ok(());
         };
         self.session(|session| session.wear = session.wear.max(Wear::Altered));
-        match self
-            .grant_mut()
-            .ask(&format!("{}; {}", audit.hold_commits, audit.counters))
-            .await
-        {
+        let sql = match self.holds_commits {
+            true => &format!("{}; {}", audit.hold_commits, audit.counters),
+            false => audit.counters,
+        };
+        match self.grant_mut().ask(sql).await {
             Ok(rows) => self.baseline = Some((audit.read_counters)(&rows)),
             Err(error) if !self.session(|session| session.is_usable()) => return Err(error),
             // A server that only speaks the protocol may lack the counters.

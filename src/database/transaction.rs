@@ -22,7 +22,7 @@ use super::{
     pool::Pool,
     rules::{
         fate::{Fate, fate, is_unbroken},
-        session::{Proof, Sent, Session, Tx, Wear, Witness},
+        session::{Failures, Proof, Sent, Session, Tx, Wear, Witness},
         timing::SETTLE_GAP,
     },
 };
@@ -41,12 +41,21 @@ pub struct TransactionOptions {
     pub read_only: bool,
 }
 
+/// The most that a call site's transactions have done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Habit {
+    StaysWatched,
+    /// They use the driver's own connection.
+    GoesUnseen,
+    /// They have also ended the transaction early, as DDL does.
+    CommitsUnseen,
+}
+
 /// What a pool's transactions have taught it.
 #[derive(Debug, Default)]
 pub struct Experience {
-    /// Whether the transactions of each call site use the driver's own connection. Those need
-    /// precautions at their start on MySQL, which are too slow to take for all.
-    goes_unseen: Mutex<FxHashMap<Site, bool>>,
+    /// On MySQL some habits need precautions at a transaction's start, which are too slow to take for all.
+    habits: Mutex<FxHashMap<Site, Habit>>,
     /// How many receipts in a row the server has declined to give.
     declined_receipts: AtomicU32,
     /// The latest one was given, so the next needs no savepoint to fall back on.
@@ -68,16 +77,23 @@ impl Experience {
         }
     }
 
-    fn expects_unseen(&self, site: Site) -> bool {
-        lock(&self.goes_unseen)
-            .get(site)
-            .is_none_or(|&goes_unseen| goes_unseen)
+    fn habit(&self, site: Site) -> Habit {
+        let known = lock(&self.habits).get(site).copied();
+        known.unwrap_or(Habit::CommitsUnseen)
     }
 
     pub fn note(&self, site: Site, session: &Session) {
-        if session.traits.commits_implicitly && session.sent != Sent::Nothing {
-            *lock(&self.goes_unseen).entry(site).or_default() |= session.sent == Sent::Unseen;
+        if !session.traits.commits_implicitly || session.sent == Sent::Nothing {
+            return;
         }
+        let habit = match (session.sent, session.witness) {
+            (Sent::Unseen, Witness::Absent) => Habit::CommitsUnseen,
+            (Sent::Unseen, _) => Habit::GoesUnseen,
+            _ => Habit::StaysWatched,
+        };
+        let mut habits = lock(&self.habits);
+        let known = habits.entry(site).or_insert(habit);
+        *known = habit.max(*known);
     }
 }
 
@@ -105,7 +121,14 @@ pub async fn begin<C: Connection>(
         experience,
     } = opening;
     let audit = dialect.audit.as_ref().filter(|_| !read_only);
-    let is_wary = audit.is_some() && experience.expects_unseen(site);
+    // A closure needs proof of a rollback. Any commit needs to tell DDL from one.
+    let least_risky = if needs_proof {
+        Habit::GoesUnseen
+    } else {
+        Habit::CommitsUnseen
+    };
+    let is_wary = audit.is_some() && experience.habit(site) >= least_risky;
+    lease.holds_commits = needs_proof;
     let witness = match dialect.after_error {
         _ if read_only && dialect.read_only_switch.is_some() => Witness::Absent,
         // PostgreSQL refuses `SET TRANSACTION` after a savepoint, and sqlx's users send it.
@@ -116,7 +139,7 @@ pub async fn begin<C: Connection>(
     };
     if witness == Witness::Set {
         let hold = match audit {
-            Some(audit) if is_wary => format!("{}; ", audit.hold_commits),
+            Some(audit) if is_wary && needs_proof => format!("{}; ", audit.hold_commits),
             _ => String::new(),
         };
         statement = format!("{hold}{}", followed_by(&statement, SET_WITNESS));
@@ -138,7 +161,7 @@ pub async fn begin<C: Connection>(
     let (connection, tracker) = lease.grant_mut().parts();
     let begun = tracker.request::<C, _>(connection.begin(statement)).await;
     begun.inspect_err(|error| tracker.note_fault(fault_of::<C>(error)))?;
-    if is_wary && needs_proof {
+    if is_wary {
         lease.arm().await?;
     }
     Ok(())
@@ -327,14 +350,18 @@ async fn clear_without_witness<C: Connection>(
         lease.session(Session::miss_witness);
         return Ok(Clearance::Doubtful);
     };
+    lease.session(Session::miss_witness);
     // DDL removes the witness and is allowed, so the session's counters have to tell it from a rollback.
     let after = (audit.read_counters)(&lease.grant_mut().ask(audit.counters).await?);
     let before = lease.baseline.unwrap_or_default();
     let is_shown_undone = lease.baseline.is_some()
         && (after.rollbacks > before.rollbacks || after.all_commits() == before.all_commits());
+    // A statement that breaks a constraint is undone alone, and counts among the undos.
+    let are_undos_explained = after.undos == before.undos
+        || lease.session(|it| it.failures == Failures::Constraints && it.sent < Sent::Unseen);
     Ok(if lease.session(|session| session.had_conflict) {
         Clearance::Refused
-    } else if (after.undos, after.rollbacks) == (before.undos, before.rollbacks) {
+    } else if are_undos_explained && after.rollbacks == before.rollbacks {
         Clearance::Whole
     } else if is_shown_undone {
         Clearance::Refused
@@ -413,7 +440,10 @@ async fn audit_rollback<C: Connection>(
     }
     let is_vouched = lease.session(|session| session.sent <= Sent::Vouched);
     let mut is_unbroken = lease.session(|session| is_unbroken(session));
-    if let Some(before) = lease.baseline.filter(|_| !is_unbroken) {
+    if let Some(before) = lease
+        .baseline
+        .filter(|_| !is_unbroken && lease.holds_commits)
+    {
         let after = (audit.read_counters)(&lease.grant_mut().ask(audit.counters).await?);
         is_unbroken = after.all_commits() == before.all_commits();
     }

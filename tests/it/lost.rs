@@ -116,3 +116,26 @@ async fn a_cancelled_statement_on_a_mute_connection_frees_its_slot(kind: Kind) {
     assert!(read.await.is_err());
     db.within(15_000).execute("SELECT 1").await.unwrap();
 }
+
+on_each!([postgres_sqlx, mysql_sqlx]: a_statement_on_another_server_behind_a_balancer_is_not_lost);
+
+async fn a_statement_on_another_server_behind_a_balancer_is_not_lost(kind: Kind) {
+    let (rig, twin) = (Rig::alone(kind).await, Rig::alone(kind).await);
+    let _same_name = Rig::named(kind, Some(twin.server()), rig.name.clone()).await;
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = rig.url_at(listener.local_addr().unwrap().port());
+    let ports = [rig.port, twin.port];
+    tokio::spawn(async move {
+        for port in ports.into_iter().cycle().take(100) {
+            let (mut client, _) = listener.accept().await.unwrap();
+            let mut server = tokio::net::TcpStream::connect(("127.0.0.1", port))
+                .await
+                .unwrap();
+            tokio::spawn(
+                async move { tokio::io::copy_bidirectional(&mut client, &mut server).await },
+            );
+        }
+    });
+    let db = Db::open(kind, &url, 1, unhurried(Config::for_database()));
+    db.statement(rig.sleep(4.0)).await.unwrap();
+}

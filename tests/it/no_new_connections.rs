@@ -54,6 +54,7 @@ async fn one_stuck_checkout_does_not_cost_the_pool_its_working_connections(kind:
     let ping = match kind {
         kinds::postgres_sqlx => "S\0\0\0\x04",
         kinds::mysql_sqlx => "\x01\0\0\0\x0e",
+        kinds::mysql => "/* circuit_breaker */",
         _ => "SELECT 1",
     };
     for probing in [true, false] {

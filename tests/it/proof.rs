@@ -391,3 +391,63 @@ async fn a_statement_sees_the_row_count_of_the_caller_s_previous_one(kind: Kind)
         }
     }
 }
+
+on_each!([mysql, mysql_sqlx]: begin_leaves_autocommit_alone, a_commit_after_ddl_succeeds_as_with_sqlx);
+on_each!([mysql]: the_check_of_an_idle_connection_leaves_found_rows_alone);
+
+async fn begin_leaves_autocommit_alone(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    for db in [rig.bare(), rig.db()] {
+        for way in [Step::Sql, Step::Raw] {
+            let steps = [INSERT, "SET autocommit = 1", INSERT, WRONG].map(|sql| way(sql.into()));
+            db.run(How::Begin, steps).await.unwrap_err();
+            assert_eq!(rig.admin.number("SELECT count(*) FROM t").await, 0);
+        }
+    }
+}
+
+async fn a_commit_after_ddl_succeeds_as_with_sqlx(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    rig.set_up(["CREATE TABLE u (id INT PRIMARY KEY)"]).await;
+    let insert = |id: u8| format!("INSERT INTO u VALUES ({id})");
+    let handled_errors = [
+        "TRUNCATE u".into(),
+        insert(1).into(),
+        swallowed(insert(1)),
+        insert(2).into(),
+    ];
+    let unseen = ["TRUNCATE u".into(), insert(1), insert(2)].map(raw);
+    let cases = [
+        (How::Begin, &handled_errors[..]),
+        (How::Transaction, &handled_errors[..]),
+        (How::Begin, &unseen[..]),
+    ];
+    for (how, steps) in cases {
+        for pool in [Pool::Bare, kind.1] {
+            let db = Db::open(Kind(kind.0, pool), &rig.url(), 1, Config::for_database());
+            // The session's counts of statements must not start at zero.
+            db.run(How::Begin, [INSERT, WRONG]).await.unwrap_err();
+            for _ in 0..2 {
+                db.run(how, steps.to_vec()).await.unwrap();
+                assert_eq!(rig.admin.number("SELECT count(*) FROM u").await, 2);
+            }
+        }
+    }
+}
+
+async fn the_check_of_an_idle_connection_leaves_found_rows_alone(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    rig.set_up([INSERT, INSERT, INSERT]).await;
+    let steps = [
+        "SELECT SQL_CALC_FOUND_ROWS id FROM t LIMIT 1".into(),
+        Step::Pause(700),
+        "SELECT FOUND_ROWS()".into(),
+    ];
+    for pool in [Pool::Bare, kind.1] {
+        let db = Db::open(Kind(kind.0, pool), &rig.url(), 1, Config::for_database());
+        assert_eq!(
+            db.run(How::Statement, steps.clone()).await.unwrap(),
+            Some(3)
+        );
+    }
+}

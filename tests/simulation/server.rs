@@ -38,6 +38,7 @@ impl Request {
             _ if sql.starts_with("SELECT (SELECT count(*) FROM pg_settings") => Self::Identify,
             _ if sql.starts_with("SELECT pg_is_in_recovery(), concat(") => Self::Sessions,
             _ if sql.contains("txid_current_if_assigned") => Self::Receipt,
+            _ if sql.contains("max_connections") => Self::Probe,
             _ if sql.starts_with("CLOSE ALL") => Self::Reset,
             _ if sql.starts_with("SELECT pg_cancel_backend") => {
                 Self::Cancel(number_after("pg_stat_get_activity(")?)

@@ -54,6 +54,8 @@ pub struct Dialect {
     /// The server blocks a client's host after too many abandoned handshakes.
     pub(crate) blocks_hosts: bool,
     pub(crate) probe: &'static str,
+    /// The probe for a connection that callers use, whose session it must leave as it was.
+    pub(crate) check: &'static str,
     /// Makes the statement that starts a transaction with this isolation and read-only flag.
     pub(crate) begin: fn(Option<Isolation>, bool) -> String,
     /// For an engine whose transactions cannot be declared read-only, or are ended by a write such as DDL.
@@ -172,6 +174,9 @@ pub struct Server {
     /// Makes the query for the sessions of these leases. `None` is one that is not identified.
     pub sessions: fn(&[Option<Arc<SessionId>>]) -> String,
     pub read_sessions: fn(&Rows) -> Option<Sessions>,
+    /// Selects whether another login of this user would be refused for lack of room.
+    pub fullness: &'static str,
+    pub is_full: fn(&Rows) -> bool,
     /// Queries to try in turn, each needing fewer privileges than the last.
     pub role: [&'static str; 2],
     pub read_role: fn(&Rows) -> Option<Role>,

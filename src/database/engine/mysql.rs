@@ -25,6 +25,12 @@ macro_rules! is_read_only {
     };
 }
 
+macro_rules! is_of_this_user {
+    () => {
+        "user = SUBSTRING_INDEX(USER(), '@', CHAR_LENGTH(USER()) - CHAR_LENGTH(REPLACE(USER(), '@', '')))"
+    };
+}
+
 /// Any account can see MariaDB's count of replication threads. MySQL has none.
 macro_rules! role {
     () => {
@@ -40,6 +46,8 @@ pub const DIALECT: Dialect = Dialect {
     is_local: false,
     blocks_hosts: true,
     probe: "SELECT 1",
+    // A query would change what `FOUND_ROWS()` gives.
+    check: "/* circuit_breaker */",
     begin: |isolation, read_only| {
         let isolation =
             isolation.map(|level| format!("SET TRANSACTION ISOLATION LEVEL {}; ", level.sql()));
@@ -76,6 +84,13 @@ pub const DIALECT: Dialect = Dialect {
         read_identity,
         sessions,
         read_sessions,
+        fullness: concat!(
+            "SHOW GLOBAL STATUS LIKE 'Threads_connected'; \
+             SELECT @@max_connections, @@max_user_connections BETWEEN 1 AND count(*) \
+             FROM information_schema.processlist WHERE ",
+            is_of_this_user!()
+        ),
+        is_full,
         role: [
             concat!(
                 role!(),
@@ -147,10 +162,10 @@ fn sessions(leases: &[Option<Arc<SessionId>>]) -> String {
          SHOW GLOBAL STATUS WHERE Variable_name IN ('Innodb_row_lock_current_waits', 'Threads_running'); \
          SELECT id, command = 'Sleep' OR (command = 'Killed' AND info IS NULL), time, \
          state LIKE 'Waiting for %' OR state = 'User lock' FROM information_schema.processlist \
-         WHERE user = SUBSTRING_INDEX(USER(), '@', CHAR_LENGTH(USER()) - CHAR_LENGTH(REPLACE(USER(), '@', ''))) \
-         AND id <> CONNECTION_ID(){}",
+         WHERE {} AND id <> CONNECTION_ID(){}",
         is_read_only!(),
         address!(),
+        is_of_this_user!(),
         leases.iter().flatten().map(by_lock).collect::<String>()
     )
 }
@@ -206,6 +221,12 @@ fn read_sessions(rows: &Rows) -> Option<Sessions> {
         all,
         blocked,
     })
+}
+
+fn is_full(rows: &Rows) -> bool {
+    let number = |row: usize, column: usize| rows.get(row)?.get(column)?.parse::<u64>().ok();
+    let (connected, most, is_user_at_limit) = (number(0, 1), number(1, 0), number(1, 1));
+    (most.is_some() && connected >= most) || is_user_at_limit == Some(1)
 }
 
 fn read_role(rows: &Rows) -> Option<Role> {

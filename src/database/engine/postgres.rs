@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use super::{AfterError, Dialect, Identity, Names, Receipts, Rows, SET_END, Server};
+use super::{AfterError, Dialect, Identity, Names, Receipts, Rows, SET_END, Server, value};
 use crate::{
     cause::CauseKind,
     database::rules::{
@@ -73,6 +73,7 @@ pub const DIALECT: Dialect = Dialect {
     is_local: false,
     blocks_hosts: false,
     probe: "SELECT 1",
+    check: "SELECT 1",
     begin: |isolation, read_only| {
         let isolation = isolation.map(|level| format!(" ISOLATION LEVEL {}", level.sql()));
         let access = if read_only { " READ ONLY" } else { "" };
@@ -101,6 +102,14 @@ pub const DIALECT: Dialect = Dialect {
         read_identity,
         sessions,
         read_sessions,
+        fullness: "SELECT count(*) >= current_setting('max_connections')::int \
+             - current_setting('superuser_reserved_connections')::int \
+             OR count(*) FILTER (WHERE usename = session_user) \
+             >= (SELECT nullif(rolconnlimit, -1) FROM pg_roles WHERE rolname = session_user) \
+             OR count(*) FILTER (WHERE datname = current_database()) \
+             >= (SELECT nullif(datconnlimit, -1) FROM pg_database WHERE datname = current_database()) \
+             FROM pg_stat_activity WHERE datname IS NOT NULL AND usename IS NOT NULL",
+        is_full: |rows| value(rows) == Some("t"),
         // What a hook or a caller has set for one session says nothing of the server.
         role: [
             "SELECT pg_is_in_recovery(), \

@@ -1,11 +1,14 @@
 use super::{AfterError, Dialect, InMemory, Switch};
 use crate::{cause::CauseKind, database::rules::fault::FaultKind};
 
+/// `SELECT 1` does not touch the file.
+const PROBE: &str = "SELECT 1 FROM sqlite_master LIMIT 1";
+
 pub const DIALECT: Dialect = Dialect {
     is_local: true,
     blocks_hosts: false,
-    // `SELECT 1` does not touch the file.
-    probe: "SELECT 1 FROM sqlite_master LIMIT 1",
+    probe: PROBE,
+    check: PROBE,
     // A writer takes its lock first, since upgrading a read lock never waits.
     begin: |_, read_only| {
         if read_only {

@@ -70,7 +70,7 @@ async fn log_in_and_probe<C: Connection>(pool: &Arc<Pool<C>>) -> Result<(), Caus
             result => break result?,
         }
     };
-    let result = probe(&mut connection).await;
+    let result = probe(&mut connection, Purpose::Probe).await;
     hang_up(connection).await;
     result.map_err(|fault| fault.cause)
 }

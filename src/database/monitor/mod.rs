@@ -17,11 +17,12 @@ use tokio::time::sleep_until;
 use self::probe::{Answer, Probed, Question};
 use super::{
     backend::{Connection, is_local},
-    pool::{Inspection, Pool, Trouble, hang_up},
+    pool::{Inspection, Pool, Term, Trouble, hang_up},
     rules::{
         health::{Action, Event, Evidence, Health, Lane, Limits, Need, ProbeResult, Via},
         timing::{
-            CONTROL_IDLE, CONTROL_YIELDS, OVERDUE, SURVEY_GAP, TICK, URGENT_SURVEY_GAP, Wakeup,
+            CONTROL_IDLE, CONTROL_YIELDS, OVERDUE, ROOM_GAP, SURVEY_GAP, TICK, URGENT_SURVEY_GAP,
+            Wakeup,
         },
     },
     vitals::{Vitals, spawn},
@@ -39,15 +40,17 @@ pub fn install<C: Connection>(pool: &Arc<Pool<C>>) {
         .install_monitor(Arc::as_ptr(&pool.vitals).addr(), handle);
 }
 
-pub fn start<C: Connection>(pool: &Arc<Pool<C>>) {
+pub fn start<C: Connection>(pool: &Arc<Pool<C>>, term: Term) {
     let now = pool.vitals.now();
     let monitor = Monitor {
         pool: Arc::downgrade(pool),
+        term,
         vitals: pool.vitals.clone(),
         health: Health::default(),
         probes: [None, None],
         control: None,
         yields_until: 0,
+        room_due: None,
         passed_at: None,
         epoch: pool.vitals.epoch(),
         revision: pool.connector.revision(),
@@ -60,12 +63,15 @@ pub fn start<C: Connection>(pool: &Arc<Pool<C>>) {
 
 struct Monitor<C: Connection> {
     pool: Weak<Pool<C>>,
+    term: Term,
     vitals: Arc<Vitals>,
     health: Health,
     probes: [Option<BoxFuture<'static, Probed<C>>>; 2],
     /// It answers questions with no new login, also while logins are slow or refused.
     control: Option<C>,
     yields_until: Millis,
+    /// When to ask whether the control connection has the place that another client needs.
+    room_due: Option<Millis>,
     passed_at: Option<Millis>,
     epoch: u64,
     revision: u64,
@@ -77,7 +83,9 @@ struct Monitor<C: Connection> {
 impl<C: Connection> Drop for Monitor<C> {
     fn drop(&mut self) {
         self.close_control();
-        self.pool.upgrade().inspect(|pool| pool.note_monitor_gone());
+        self.pool
+            .upgrade()
+            .inspect(|pool| pool.note_monitor_gone(self.term));
     }
 }
 
@@ -85,7 +93,7 @@ impl<C: Connection> Monitor<C> {
     async fn run(mut self) {
         let (vitals, mut probed) = (self.vitals.clone(), None);
         let mut timer = pin!(sleep_until(vitals.instant_of(0)));
-        while let Some(pool) = self.pool.upgrade() {
+        while let Some(pool) = self.pool.upgrade().filter(|pool| pool.note_turn(self.term)) {
             let wake_at = self.turn(&pool, probed.take());
             drop(pool);
             if let Some(at) = wake_at {
@@ -153,7 +161,7 @@ impl<C: Connection> Monitor<C> {
         let previous = std::mem::replace(&mut self.turned_at, now);
         let is_settled = !self.health.is_in_doubt() && (inspection.is_closed || self.is_calm());
         if !(is_settled && pool.may_sleep(previous)) {
-            pool.stay_awake(&mut wakeup);
+            pool.wake_for_login(&mut wakeup);
             wakeup.has_reached(now + TICK);
         }
         wakeup.at
@@ -180,8 +188,19 @@ impl<C: Connection> Monitor<C> {
             pool.note_probe_login(probed.began, asked_at, now);
         }
         pool.note_passed_probe(asked_at, now);
+        let mut is_kept = true;
+        self.room_due.get_or_insert(now + ROOM_GAP);
         match answer {
-            Answer::Sessions(lookup) => pool.judge_waits(&lookup, now),
+            Answer::Sessions(lookup) => {
+                let wants_second_opinion = pool.judge_waits(&lookup, probed.has_logged_in, now);
+                is_kept = !wants_second_opinion || pool.login_time() >= OVERDUE;
+            }
+            Answer::Room { is_full } => {
+                self.room_due = None;
+                if is_full {
+                    self.yields_until = now + CONTROL_YIELDS;
+                }
+            }
             // The old connections may lead to the server that has been demoted.
             Answer::IsWritable => {
                 pool.retire();
@@ -190,7 +209,7 @@ impl<C: Connection> Monitor<C> {
             Answer::Nothing => {}
         }
         let was_slow = probed.has_logged_in && asked_at >= probed.began + OVERDUE;
-        if is_local::<C>() {
+        if is_local::<C>() || !is_kept {
             spawn(hang_up(connection));
         } else if was_slow && !pool.connector.is_lender && !pool.has_connections() {
             pool.adopt(connection, now);
@@ -207,16 +226,23 @@ impl<C: Connection> Monitor<C> {
         }
     }
 
-    /// Keeps the control connection only while the pool is in use, and never at a caller's expense.
+    /// Keeps the control connection only while there are questions, and never at a caller's expense.
     fn mind_control(&mut self, inspection: &Inspection, wakeup: &mut Wakeup) {
         if inspection.is_crowded_out && self.control.is_some() {
             self.yields_until = wakeup.now + CONTROL_YIELDS;
         }
-        let needed_at = inspection.used_at.max(self.passed_at).unwrap_or(0);
+        let needed_at = self.passed_at.unwrap_or(0);
         let must_yield = inspection.is_closed || wakeup.now < self.yields_until;
         if self.control.is_some() && (must_yield || wakeup.has_reached(needed_at + CONTROL_IDLE)) {
             self.close_control();
         }
+    }
+
+    /// An idle pool asks nothing, and soon closes the control connection anyway.
+    fn room_due(&self, inspection: &Inspection) -> Option<Millis> {
+        let can_ask = C::DIALECT.is_some_and(|dialect| dialect.server.is_some());
+        let is_in_use = !inspection.waits.is_empty() || inspection.used_at > self.passed_at;
+        (self.room_due).filter(|_| can_ask && is_in_use && self.control.is_some())
     }
 
     fn handle(
@@ -228,10 +254,15 @@ impl<C: Connection> Monitor<C> {
     ) {
         let breaker = &self.vitals.breaker;
         let judges = self.vitals.judges() && !inspection.is_closed;
-        let need = match inspection.lookup_gap {
+        let lookup_due = inspection.lookup_gap.map(|gap| self.looked_up_at + gap);
+        let need = match lookup_due
+            .into_iter()
+            .chain(self.room_due(inspection))
+            .min()
+        {
             _ if inspection.has_errand => Need::Question(0),
             _ if breaker.is_degraded(Degradation::ReadOnly) && !inspection.is_closed => Need::Login,
-            Some(gap) => Need::Question(self.looked_up_at + gap),
+            Some(due) => Need::Question(due),
             None => Need::Nothing,
         };
         let evidence = Evidence {
@@ -302,6 +333,10 @@ impl<C: Connection> Monitor<C> {
             Question::Sessions(pool.leased_sessions())
         } else if need == Need::Login {
             Question::Role
+        } else if self.room_due(inspection).is_some_and(|due| now >= due)
+            && !self.health.is_troubled()
+        {
+            Question::Room
         } else {
             Question::Alive
         };

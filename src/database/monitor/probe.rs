@@ -27,6 +27,8 @@ pub enum Question<C: Connection> {
     /// With the sessions of the leases.
     Sessions(Vec<Option<Arc<SessionId>>>),
     Role,
+    /// Whether the server has room for another client.
+    Room,
     /// It is taken only once there is a connection, so that a login which fails loses none.
     Errand(Weak<Pool<C>>),
 }
@@ -35,6 +37,7 @@ pub enum Answer {
     Nothing,
     Sessions(Lookup),
     IsWritable,
+    Room { is_full: bool },
 }
 
 pub struct Probed<C> {
@@ -133,6 +136,12 @@ async fn ask<C: Connection>(
             };
             Ok((server.read_sessions)(&rows).map_or(Answer::Nothing, lookup))
         }
+        (Question::Room, Some(server)) => {
+            let rows = split(connection.ask(server.fullness).await)?.unwrap_or_default();
+            Ok(Answer::Room {
+                is_full: (server.is_full)(&rows),
+            })
+        }
         (Question::Role, _) => Ok(match role(connection).await? {
             Role {
                 standing: Standing::Primary | Standing::Writable,
@@ -140,7 +149,7 @@ async fn ask<C: Connection>(
             } => Answer::IsWritable,
             _ => Answer::Nothing,
         }),
-        _ => backend::probe(connection)
+        _ => backend::probe(connection, Purpose::Probe)
             .await
             .map(|()| Answer::Nothing)
             .map_err(|fault| fault.cause),

@@ -224,7 +224,7 @@ impl<C: Connection> Connector<C> {
     }
 
     pub(super) async fn check(&self, mut pooled: Box<Pooled<C>>) -> Result<Box<Pooled<C>>, Miss> {
-        if probe(&mut pooled.connection).await.is_err() && !pooled.is_in_memory {
+        if probe(&mut pooled.connection, Purpose::Calls).await.is_err() && !pooled.is_in_memory {
             return Err(Miss::Check {
                 vetted: pooled.vetted,
             });

@@ -10,7 +10,7 @@ use tokio::sync::oneshot;
 use super::{
     Pool,
     opening::Source,
-    state::{Attention, Busy, State, Step},
+    state::{Busy, State, Step},
 };
 use crate::{
     breaker::lock,
@@ -19,7 +19,7 @@ use crate::{
     database::{
         backend::{Connection, Limits, Rows, is_local},
         rules::{
-            lost::{Finding, Lookup, Sight, Trail, Wait, judge},
+            lost::{Finding, Lookup, Servers, Sight, Trail, Wait, judge},
             session::{Holder, Sent, Session, Wire},
             supply::Way,
             timing::{
@@ -27,6 +27,7 @@ use crate::{
                 URGENT_LOOKUP_GAP, Wakeup,
             },
         },
+        tracker::Tracker,
         vitals::spawn,
     },
 };
@@ -152,6 +153,8 @@ impl<C: Connection> Pool<C> {
                 .login_failure
                 .as_ref()
                 .is_some_and(|cause| cause.kind() == CauseKind::TooManyConnections);
+            // sqlx's pool retries a login to a full server in silence, and a pooler makes it wait.
+            let hides_fullness = lender.is_some() || self.connector.pooler_test.has_found_pooler();
             let mut inspection = Inspection {
                 limits: state.limits,
                 waits: state
@@ -172,9 +175,8 @@ impl<C: Connection> Pool<C> {
                     .is_overdue(Way::Check, now)
                     .then_some(URGENT_LOOKUP_GAP),
                 has_errand: state.errands.iter().any(|errand| !errand.reply.is_closed()),
-                // sqlx's pool retries a login to a full server in silence.
                 is_crowded_out: !state.queue.is_empty()
-                    && (is_full || (lender.is_some() && state.supply.is_overdue(Way::Login, now))),
+                    && (is_full || (hides_fullness && state.supply.is_overdue(Way::Login, now))),
                 abandoned_logins,
                 login_time: state.supply.login_time(),
                 used_at: state.used_at,
@@ -187,28 +189,6 @@ impl<C: Connection> Pool<C> {
             }
             inspection
         })
-    }
-
-    /// Lets the monitor sleep if the pool has not been used since `since`, and says whether it may.
-    pub fn may_sleep(&self, since: Millis) -> bool {
-        let mut state = lock(&self.state);
-        let is_quiet = state.leases.is_empty()
-            && state.queue.is_empty()
-            && state.supply.openings().is_empty()
-            && state.login_due.is_none()
-            && state.used_at < Some(since);
-        if is_quiet {
-            state.attention = Attention::Asleep;
-        }
-        is_quiet
-    }
-
-    pub fn stay_awake(&self, wakeup: &mut Wakeup) {
-        let mut state = lock(&self.state);
-        state.attention = Attention::Awake;
-        if let Some(due) = state.login_due {
-            wakeup.has_reached(due);
-        }
     }
 
     /// Asks every idle connection whether the database answers.
@@ -270,12 +250,18 @@ impl<C: Connection> Pool<C> {
                 state.stop_openings(|opening| opening.since < left_at);
             }
             state.errands.clear();
+            state.servers = Servers::default();
         });
     }
 
-    /// Ends the waits that the server has shown to be in vain.
-    pub fn judge_waits(self: &Arc<Self>, lookup: &Lookup, now: Millis) {
+    /// Ends the waits that the server has shown to be in vain. Returns whether the next lookup should
+    /// come from a new login.
+    pub fn judge_waits(self: &Arc<Self>, lookup: &Lookup, is_new_login: bool, now: Millis) -> bool {
+        let mut wants_second_opinion = false;
         let lost = self.update(now, |state, _| {
+            if is_new_login {
+                state.servers.note_login(&lookup.sessions.server, now);
+            }
             let (mut lost, mut stranded) = (Vec::new(), Vec::new());
             // A lookup speaks only for the host that the pool is on.
             for (index, busy) in state
@@ -288,7 +274,9 @@ impl<C: Connection> Pool<C> {
                 let Some((wait, _)) = busy.wait(now) else {
                     continue;
                 };
-                let finding = judge(wait, busy.session.as_deref(), &mut busy.vigil.trail, lookup);
+                let (session, trail) = (busy.session.as_deref(), &mut busy.vigil.trail);
+                let finding = judge(wait, session, trail, lookup, &state.servers);
+                wants_second_opinion |= finding == Finding::Missing && trail.wants_second_opinion();
                 busy.vigil.is_working = finding != Finding::Missing;
                 match finding {
                     Finding::Lost if busy.vigil.is_presumed_lost => {}
@@ -305,9 +293,14 @@ impl<C: Connection> Pool<C> {
                 .for_each(|index| state.strand(index, now));
             lost
         });
-        if lost.is_empty() {
-            return;
+        if !lost.is_empty() {
+            self.end_waits(lost);
         }
+        wants_second_opinion
+    }
+
+    /// Each comes with the count of its progress when it was judged.
+    fn end_waits(&self, lost: Vec<(Arc<Tracker>, u32)>) {
         let end_waits = move || {
             let unmoved = lost
                 .iter()

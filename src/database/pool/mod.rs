@@ -3,6 +3,7 @@
 //! A backend that is no pool has its idle connections kept here. One that is a pool keeps its own,
 //! and is asked for a connection only on behalf of a caller whose turn it is.
 
+mod attention;
 mod connector;
 mod file;
 mod grant;
@@ -25,8 +26,9 @@ use tokio::{
     time::timeout,
 };
 
-use self::state::{Attention, Reply, State, Step};
+use self::state::{Reply, State, Step};
 pub use self::{
+    attention::Term,
     connector::{Connector, hang_up, is_in_memory},
     grant::Grant,
     hosts::role,
@@ -55,7 +57,7 @@ pub struct Pool<C: Connection> {
     pub connector: Arc<Connector<C>>,
     state: Mutex<State<C>>,
     /// The monitor is a layer above this one, so it is started through this.
-    start_monitor: fn(&Arc<Self>),
+    start_monitor: fn(&Arc<Self>, Term),
     /// Rung when a lease of a closed pool ends.
     closing: Notify,
     /// It is dropped when the pool is closed, which wakes those who watch it.
@@ -111,7 +113,7 @@ impl<C: Connection> Pool<C> {
     pub fn new(
         backend: impl Backend<Connection = C>,
         vitals: Arc<Vitals>,
-        start_monitor: fn(&Arc<Self>),
+        start_monitor: fn(&Arc<Self>, Term),
     ) -> Arc<Self> {
         let connector = Connector::new(backend, vitals.clone());
         let limits = connector.backend.limits();
@@ -151,7 +153,8 @@ impl<C: Connection> Pool<C> {
                     self.note_spare_closed(&pooled, now);
                     spawn(hang_up(pooled.connection));
                 }
-                Step::StartMonitor => (self.start_monitor)(self),
+                Step::StartMonitor(term) => (self.start_monitor)(self, term),
+                Step::StartDeputy => spawn(attention::deputize(Arc::downgrade(self))),
             }
         }
         output
@@ -179,6 +182,7 @@ impl<C: Connection> Pool<C> {
             {
                 request.kind = Kind::Nobody;
             }
+            state.rely_on_monitor(self, now, steps);
             let (reply, turn) = oneshot::channel();
             let ticket = Some(state.queue.push(request, reply, now));
             Ok(Entry::Queued(Place {
@@ -232,23 +236,14 @@ impl<C: Connection> Pool<C> {
         }
     }
 
-    /// Makes sure that the monitor looks soon.
-    pub fn rouse(self: &Arc<Self>) {
-        self.update(self.vitals.now(), |state, steps| state.rouse(self, steps));
-    }
-
-    /// Notes that the monitor's task has ended, as it does with its runtime.
-    pub fn note_monitor_gone(&self) {
-        lock(&self.state).attention = Attention::Absent;
-    }
-
     /// Has the monitor run `sql` on its control connection. `None` if that failed.
     pub async fn ask_control(self: &Arc<Self>, sql: String) -> Option<Result<Rows, Cause>> {
         let (reply, answer) = oneshot::channel();
-        self.update(self.vitals.now(), |state, steps| {
+        let now = self.vitals.now();
+        self.update(now, |state, steps| {
             state.errands.retain(|errand| !errand.reply.is_closed());
             state.errands.push_back(Errand { sql, reply });
-            state.rouse(self, steps);
+            state.rely_on_monitor(self, now, steps);
         });
         self.vitals.bell.notify_one();
         answer.await.ok()

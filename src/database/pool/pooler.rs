@@ -24,11 +24,16 @@ const LOOKS: usize = 4;
 #[derive(Default)]
 pub struct PoolerTest {
     is_done: AtomicBool,
+    has_found_pooler: AtomicBool,
     /// When it last ran. It is locked while it runs.
     ran_at: Arc<Mutex<Option<Millis>>>,
 }
 
 impl PoolerTest {
+    pub fn has_found_pooler(&self) -> bool {
+        self.has_found_pooler.load(Relaxed)
+    }
+
     pub fn is_due<C: Connection>(&self) -> bool {
         names::<C>().is_some() && !self.is_done.load(Relaxed)
     }
@@ -41,6 +46,7 @@ fn names<C: Connection>() -> Option<&'static Names> {
 impl<C: Connection> Connector<C> {
     /// Runs the test ahead of the pool's first statement, if there is a pooler.
     pub(super) async fn examine_pooler_once(self: &Arc<Self>, is_behind_pooler: bool) {
+        (self.pooler_test.has_found_pooler).store(is_behind_pooler, Relaxed);
         if is_behind_pooler && self.pooler_test.is_due::<C>() {
             let mut ran_at = self.pooler_test.ran_at.lock().await;
             if ran_at.is_none() {

@@ -12,6 +12,7 @@ use tokio::sync::oneshot;
 
 use super::{
     Pool,
+    attention::{Attention, Term},
     connector::Pooled,
     grant::Grant,
     inspection::{Errand, Vigil},
@@ -27,7 +28,7 @@ use crate::{
             fate::{Fate, fate},
             health::Outage,
             kinds::Claim,
-            lost::SessionId,
+            lost::{Servers, SessionId},
             queue::{Queue, Request, Turn},
             session::Sent,
             supply::{Opening, Stock, Supply, Way},
@@ -64,14 +65,8 @@ pub enum Step<C: Connection> {
     /// Nobody wants this connection of the backend's own pool after all.
     Return(Grant<C>),
     Close(Box<Pooled<C>>),
-    StartMonitor,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Attention {
-    Absent,
-    Asleep,
-    Awake,
+    StartMonitor(Term),
+    StartDeputy,
 }
 
 /// A connection that a caller has, or that is being seen to after one.
@@ -116,6 +111,7 @@ pub struct State<C: Connection> {
     pub idle: Vec<Box<Pooled<C>>>,
     pub leases: Slab<Busy>,
     pub stranded: usize,
+    pub servers: Servers,
     pub errands: VecDeque<Errand>,
     /// Why the latest login failed, if it did.
     pub login_failure: Option<Cause>,
@@ -136,10 +132,11 @@ impl<C: Connection> State<C> {
             idle: Vec::new(),
             leases: Slab::new(),
             stranded: 0,
+            servers: Servers::default(),
             errands: VecDeque::new(),
             login_failure: None,
             trouble: None,
-            attention: Attention::Absent,
+            attention: Attention::default(),
             used_at: None,
             login_due: None,
             is_closed: false,
@@ -155,15 +152,7 @@ impl<C: Connection> State<C> {
                 .map_or(self.limits.max_size, |status| status.max_size);
             pool.vitals.breaker.0.telemetry.pool_limit(max_size);
         }
-        self.rouse(pool, steps);
-    }
-
-    pub fn rouse(&mut self, pool: &Pool<C>, steps: &mut Vec<Step<C>>) {
-        match std::mem::replace(&mut self.attention, Attention::Awake) {
-            Attention::Absent => steps.push(Step::StartMonitor),
-            Attention::Asleep => pool.vitals.bell.notify_one(),
-            Attention::Awake => {}
-        }
+        self.rouse(pool, now, steps);
     }
 
     /// The slots that leases and idle connections hold.

@@ -6,7 +6,7 @@
 
 use super::timing::{
     ASLEEP_AFTER, CONFIRMING_GAP, CONTROL_IS_MUTE, EARLY_PROBE_GAP, LATE_PROBE_GAP,
-    LEAST_PROBE_TIME, PROBE_IS_LATE, PROBE_REPLACED, SILENCE, SUSPICIOUS_QUIET,
+    LEAST_PROBE_TIME, PROBE_IS_LATE, PROBE_REPLACED, REFUSED_LOGIN_GAP, SILENCE, SUSPICIOUS_QUIET,
     UNHURRIED_PROBE_GAP, Wakeup,
 };
 use crate::{
@@ -111,6 +111,8 @@ pub struct Outage {
     pub since: Millis,
     /// The database may have been asleep then.
     pub is_cold: bool,
+    /// When the latest probe that failed began.
+    pub probed_at: Millis,
     pub cause: Cause,
 }
 
@@ -121,6 +123,10 @@ struct Doubt {
     is_cold: bool,
     /// Why the latest probe failed.
     failure: Option<Cause>,
+    /// When that probe began.
+    failed_since: Millis,
+    /// The next probe waits until then, unless someone asks for one.
+    rests_until: Millis,
     reach: Reach,
 }
 
@@ -189,13 +195,16 @@ impl Health {
         let mut has_failed = false;
         match event {
             Event::Tick => {}
-            Event::Suspicion => _ = self.raise_doubt(now, evidence, now),
+            Event::Suspicion => self.raise_doubt(now, evidence, now).rests_until = 0,
             Event::Probed(lane, result) => {
                 has_failed = self.note_probe(lane, result, evidence, now, &mut actions)
             }
             Event::LoginAbandoned => self.abandoned_logins += 1,
             Event::HostChanged => {
                 self.stop_both(&mut actions);
+                self.doubt
+                    .iter_mut()
+                    .for_each(|doubt| doubt.rests_until = 0);
                 (self.next_probe_at, self.abandoned_logins) = (now, 0);
             }
             Event::OptionsChanged => self.start_over(now, &mut actions),
@@ -221,7 +230,7 @@ impl Health {
         }
         if let Some(doubt) = &mut self.doubt {
             (doubt.since, doubt.raised_at, self.next_probe_at) = (now, now, now);
-            (doubt.failure, doubt.reach) = (None, Reach::Unknown);
+            (doubt.failure, doubt.reach, doubt.rests_until) = (None, Reach::Unknown, 0);
         }
     }
 
@@ -258,6 +267,8 @@ impl Health {
             is_cold: !evidence.limits.is_local
                 && heard_at.is_none_or(|at| since > at + ASLEEP_AFTER),
             failure: None,
+            failed_since: now,
+            rests_until: 0,
             reach: Reach::Unknown,
         })
     }
@@ -327,7 +338,10 @@ impl Health {
             return false;
         }
         let doubt = self.raise_doubt(began, evidence, now);
-        doubt.failure = Some(cause);
+        if cause.kind() == CauseKind::LoginRejected && doubt.reach == Reach::Down {
+            doubt.rests_until = now + REFUSED_LOGIN_GAP;
+        }
+        (doubt.failure, doubt.failed_since) = (Some(cause), began);
         let is_early = now < doubt.since + SILENCE;
         self.next_probe_at = now
             + fastrand::u64(if is_early {
@@ -390,6 +404,7 @@ impl Health {
                 .filter(|doubt| doubt.reach != Reach::Unknown)
             {
                 actions.push(Action::Report(Err(doubt.failure.insert(silence()).clone())));
+                doubt.failed_since = doubt.failed_since.max(began);
                 has_failed = true;
             }
         }
@@ -412,7 +427,8 @@ impl Health {
             _ if self.is_in_doubt()
                 && (evidence.circuit.is_some() || !evidence.waits.is_empty()) =>
             {
-                self.next_probe_at
+                let rests_until = self.doubt.as_ref().map_or(0, |doubt| doubt.rests_until);
+                self.next_probe_at.max(rests_until)
             }
             Need::Question(at) if self.has_passed => at,
             Need::Question(at) => at.max(self.next_probe_at),
@@ -513,6 +529,7 @@ impl Health {
             actions.push(Action::Open(Outage {
                 since: doubt.since,
                 is_cold: doubt.is_cold,
+                probed_at: doubt.failed_since,
                 cause,
             }));
         }

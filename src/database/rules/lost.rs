@@ -1,6 +1,6 @@
 //! What the server shows of a statement, and whether that means it will never be answered.
 
-use super::timing::{IN_TRANSIT, MISSES, SLOWEST_UPLOAD};
+use super::timing::{BALANCER_REMEMBERED, IN_TRANSIT, MISSES, SLOWEST_UPLOAD};
 use crate::circuit::Millis;
 
 /// The most of an upload that socket buffers can hide. The rest is seen leaving.
@@ -12,6 +12,36 @@ pub struct ServerId {
     pub address: String,
     /// Empty if the engine does not tell.
     pub started: String,
+}
+
+const MOST_SERVERS: usize = 64;
+
+/// The servers that logins have reached. A failover leaves one behind, whereas a balancer comes back to it.
+#[derive(Debug, Default)]
+pub struct Servers {
+    /// The latest is last.
+    seen: Vec<ServerId>,
+    alternated_at: Option<Millis>,
+}
+
+impl Servers {
+    pub fn note_login(&mut self, server: &ServerId, now: Millis) {
+        if self.seen.last() == Some(server) {
+            return;
+        }
+        if let Some(index) = self.seen.iter().position(|seen| seen == server) {
+            self.seen.remove(index);
+            self.alternated_at = Some(now);
+        } else if self.seen.len() == MOST_SERVERS {
+            self.seen.remove(0);
+        }
+        self.seen.push(server.clone());
+    }
+
+    /// Whether a lookup may have gone to another server than a statement, with both at work.
+    fn are_balanced(&self, now: Millis) -> bool {
+        (self.alternated_at).is_some_and(|at| now < at + BALANCER_REMEMBERED)
+    }
 }
 
 /// A session that belongs to one connection for as long as it lasts.
@@ -103,6 +133,7 @@ pub enum Finding {
 #[derive(Debug, Default)]
 pub struct Trail {
     wait_since: Millis,
+    server: ServerId,
     /// The lookups in a row that have shown no sign of it.
     misses: u32,
     /// The sessions that could have been running it at the last lookup.
@@ -111,6 +142,11 @@ pub struct Trail {
 }
 
 impl Trail {
+    /// Whether the lookups that are left should log in anew, which would show up a balancer.
+    pub fn wants_second_opinion(&self) -> bool {
+        self.candidates.is_some() && (2..MISSES).contains(&self.misses)
+    }
+
     /// Notes a lookup that shows no sign of it. `is_overdue` if it should long have arrived.
     fn miss(&mut self, is_overdue: bool) -> Finding {
         self.misses += 1;
@@ -126,10 +162,18 @@ pub fn judge(
     session: Option<&SessionId>,
     trail: &mut Trail,
     lookup: &Lookup,
+    servers: &Servers,
 ) -> Finding {
-    if trail.wait_since != wait.since {
+    let server = &lookup.sessions.server;
+    if servers.are_balanced(lookup.answered_at)
+        && session.is_none_or(|it| it.server.address != server.address)
+    {
+        return Finding::Working;
+    }
+    if trail.wait_since != wait.since || trail.server != *server {
         *trail = Trail {
             wait_since: wait.since,
+            server: server.clone(),
             ..Trail::default()
         };
     }

@@ -94,6 +94,15 @@ pub struct Proof {
     pub is_undoable: bool,
 }
 
+/// The worst that the caller's statements have met.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Failures {
+    #[default]
+    None,
+    Constraints,
+    Others,
+}
+
 /// What the release has to see to, in order of cost.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Wear {
@@ -141,6 +150,7 @@ pub struct Session {
     pub has_written: bool,
     /// The latest error of the caller's statements, or the one that ended the session.
     pub fault: Option<Fault>,
+    pub failures: Failures,
     pub had_conflict: bool,
     pub had_refused_write: bool,
 }
@@ -266,6 +276,10 @@ impl Session {
             FaultKind::ReadOnly => self.had_refused_write |= !self.is_read_only,
             _ => {}
         }
+        self.failures = self.failures.max(match fault.kind {
+            FaultKind::Constraint => Failures::Constraints,
+            _ => Failures::Others,
+        });
         self.shake();
         self.fault = Some(fault);
     }

@@ -102,8 +102,10 @@ fn verb(sql: &str) -> Verb {
     let (word, rest) = first_word(sql);
     let is = |words: &[&str]| words.iter().any(|known| known.eq_ignore_ascii_case(word));
     let names_savepoint = || {
-        let mut words = rest.split_ascii_whitespace().take(2);
-        words.any(|word| word.eq_ignore_ascii_case("to"))
+        let (second, rest) = first_word(rest);
+        [second, first_word(rest).0]
+            .iter()
+            .any(|word| word.eq_ignore_ascii_case("to"))
     };
     // MariaDB's `BEGIN NOT ATOMIC` starts a block.
     let starts_block = || first_word(rest).0.eq_ignore_ascii_case("not");
@@ -172,7 +174,9 @@ mod tests {
         }
         assert!(Statement::prepared("INSERT INTO t VALUES ('a;b')").is_vouched(true));
         assert!(Statement::text("DROP TABLE t").is_vouched(false));
-        assert_eq!(verb("ROLLBACK WORK TO a"), Verb::Unknown);
+        for sql in ["ROLLBACK WORK /* why */ TO a", "rollback to\"a\""] {
+            assert_eq!(verb(sql), Verb::Unknown, "{sql}");
+        }
         assert_eq!(verb("start transaction"), Verb::Control);
     }
 }

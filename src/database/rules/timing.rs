@@ -32,14 +32,25 @@ pub const UNHURRIED_PROBE_GAP: RangeInclusive<Millis> = 400..=600;
 pub const CONFIRMING_GAP: Millis = 100;
 /// A database that has not been heard from for this long may have gone to sleep.
 pub const ASLEEP_AFTER: Millis = 60_000;
-/// The control connection is closed when the pool has not been used for this long.
-pub const CONTROL_IDLE: Millis = 10_000;
+/// The control connection is closed when it has not been used for this long.
+pub const CONTROL_IDLE: Millis = 5_000;
+/// While the control connection is used, the server is asked this often whether it is full.
+pub const ROOM_GAP: Millis = 1_000;
 /// After giving way on a full server, no control connection is kept for this long.
 pub const CONTROL_YIELDS: Millis = 5_000;
 /// How long after the last refused write the monitor keeps looking for a writable server.
 pub const READ_ONLY_WATCH: Duration = Duration::from_secs(60);
 /// How long a caller waits for the verdict of the trials ahead of it.
 pub const TRIAL_WAIT: Duration = Duration::from_secs(1);
+/// A monitor that is awake and has not run for this long is on a runtime that is not being driven.
+pub const MONITOR_STALLED: Millis = 500;
+/// The pause between probes while the login is refused and nobody calls. Each could bring the
+/// account closer to being locked.
+pub const REFUSED_LOGIN_GAP: Millis = 5_000;
+/// A refused login is reason to reject callers for this long. After that they wait for another.
+pub const REFUSAL_LASTS: Millis = 600;
+/// The longest that a caller waits for a probe, when the last one is out of date.
+pub const VERDICT_WAIT: Duration = Duration::from_secs(1);
 
 // Connections.
 
@@ -91,6 +102,8 @@ pub const URGENT_LOOKUP_GAP: Millis = 250;
 pub const MISSES: u32 = 1 + (IN_TRANSIT / URGENT_LOOKUP_GAP) as u32;
 /// The pause between lookups while it shows them all at work.
 pub const LOOKUP_GAP: Millis = 1_000;
+/// Once logins have alternated between servers, the address counts as a balancer's for this long.
+pub const BALANCER_REMEMBERED: Millis = 10 * 60_000;
 /// An abandoned statement that may be cancelled gets this long to end by itself.
 pub const CANCEL_GRACE: Duration = Duration::from_millis(100);
 /// How long an abandoned statement on a host that the pool has left is still drained.

@@ -225,7 +225,8 @@ fn only_selects(sql: &str) -> bool {
     let mut words = sql.as_bytes().windows("returning".len());
     statement.is_single
         && statement.verb == Verb::Select
-        && !words.any(|word| word.eq_ignore_ascii_case(b"returning"))
+        && !(first_word(sql).0.eq_ignore_ascii_case("with")
+            && words.any(|word| word.eq_ignore_ascii_case(b"returning")))
 }
 
 /// Implements the methods that return one result. `$run` runs `$work` on a `$connection` for the

@@ -249,11 +249,12 @@ impl<DB: Engine> Transaction<DB> {
             site,
         } = self;
         connection.mind_nesting();
-        connection.session(|session| core.experience.note(site, session));
-        match in_time!(
+        let committed = in_time!(
             connection,
             transaction::commit(&mut connection, DB::DIALECT, None)
-        )? {
+        );
+        connection.session(|session| core.experience.note(site, session));
+        match committed? {
             Ok(()) => Ok(()),
             Err(NotCommitted::Declined(error)) => Err(error),
             Err(NotCommitted::Other) => {
