@@ -30,6 +30,8 @@ use crate::{
 pub struct Origin {
     pub kind: Kind,
     pub is_background: bool,
+    /// The caller keeps the connection for as long as it likes.
+    pub is_open_ended: bool,
     pub label: Label,
 }
 
@@ -51,6 +53,7 @@ pub async fn acquire<C: Connection>(
     let request = Request {
         kind: origin.kind,
         deadline,
+        is_open_ended: origin.is_open_ended,
         is_background: origin.is_background,
     };
     let call_deadline = attempts.deadline;
@@ -137,6 +140,7 @@ pub fn try_acquire<C: Connection>(pool: &Arc<Pool<C>>, origin: Origin) -> Option
     let request = Request {
         kind: origin.kind,
         deadline: None,
+        is_open_ended: true,
         is_background: origin.is_background,
     };
     let Some(grant) = pool.take_idle(request) else {

@@ -12,11 +12,14 @@ use tokio::time::Instant;
 
 use super::{
     backend::{Connection, Statement},
-    engine::{AfterError, Counters, RENEW_WITNESS, SET_WITNESS},
+    engine::{AfterError, RENEW_WITNESS, SET_WITNESS},
     label::Label,
     pool::Grant,
     release::release,
-    rules::session::{Sent, Session, Tx, Wear, Wire, Witness},
+    rules::{
+        audit::Counters,
+        session::{Sent, Session, Tx, Wear, Wire, Witness},
+    },
     tracker::Tracker,
     watch::{Held, Report, Timer, Watch, interrupted, note_effects},
 };
@@ -217,7 +220,7 @@ impl<C: Connection> Lease<C> {
             return Ok(true);
         };
         let after = (audit.read_counters)(&self.grant_mut().ask(audit.counters).await?);
-        Ok(after.all_commits() > before.all_commits())
+        Ok(after.commits > before.commits)
     }
 
     /// Prepares to show afterwards what a statement that is not vouched for did to the transaction.

@@ -21,8 +21,9 @@ use super::{
     lease::Lease,
     pool::Pool,
     rules::{
+        audit::{Clearance, clearance},
         fate::{Fate, fate, is_unbroken},
-        session::{Failures, Proof, Sent, Session, Tx, Wear, Witness},
+        session::{Proof, Sent, Session, Tx, Wear, Witness},
         timing::SETTLE_GAP,
     },
 };
@@ -197,6 +198,8 @@ pub async fn forbid_writes<C: Connection>(
 pub enum NotCommitted<E> {
     /// The server rolled it back, and this is its error.
     Declined(E),
+    /// The server declined with this error, but an earlier statement may have committed a part.
+    DeclinedInDoubt(E),
     /// The session says what is known.
     Other,
 }
@@ -249,16 +252,8 @@ pub async fn commit<C: Connection>(
     Box::pin(roll_back_for_proof(lease, dialect)).await;
     match lease.session(|session| fate(session)) {
         Fate::NotApplied => Err(NotCommitted::Declined(error)),
-        Fate::Applied | Fate::Unknown => Err(NotCommitted::Other),
+        Fate::Applied | Fate::Unknown => Err(NotCommitted::DeclinedInDoubt(error)),
     }
-}
-
-enum Clearance {
-    /// Committing makes all of it committed.
-    Whole,
-    /// Part of it has committed, and it cannot be shown that none was rolled back.
-    Doubtful,
-    Refused,
 }
 
 async fn clear_for_commit<C: Connection>(
@@ -353,21 +348,8 @@ async fn clear_without_witness<C: Connection>(
     lease.session(Session::miss_witness);
     // DDL removes the witness and is allowed, so the session's counters have to tell it from a rollback.
     let after = (audit.read_counters)(&lease.grant_mut().ask(audit.counters).await?);
-    let before = lease.baseline.unwrap_or_default();
-    let is_shown_undone = lease.baseline.is_some()
-        && (after.rollbacks > before.rollbacks || after.all_commits() == before.all_commits());
-    // A statement that breaks a constraint is undone alone, and counts among the undos.
-    let are_undos_explained = after.undos == before.undos
-        || lease.session(|it| it.failures == Failures::Constraints && it.sent < Sent::Unseen);
-    Ok(if lease.session(|session| session.had_conflict) {
-        Clearance::Refused
-    } else if are_undos_explained && after.rollbacks == before.rollbacks {
-        Clearance::Whole
-    } else if is_shown_undone {
-        Clearance::Refused
-    } else {
-        Clearance::Doubtful
-    })
+    let (baseline, needs_proof) = (lease.baseline, lease.holds_commits);
+    Ok(lease.session(|session| clearance(baseline, after, session, needs_proof)))
 }
 
 /// Rolls back now if that can prove that nothing was applied. Otherwise the release does it.
@@ -445,7 +427,7 @@ async fn audit_rollback<C: Connection>(
         .filter(|_| !is_unbroken && lease.holds_commits)
     {
         let after = (audit.read_counters)(&lease.grant_mut().ask(audit.counters).await?);
-        is_unbroken = after.all_commits() == before.all_commits();
+        is_unbroken = !after.may_have_committed_since(before);
     }
     let is_undoable = is_unbroken
         && !earlier.changes_remain

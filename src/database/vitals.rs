@@ -50,6 +50,8 @@ pub struct Vitals {
     origin: Instant,
     pub answered: Latest,
     pub written: Latest,
+    /// When probes were last failing or hanging.
+    pub troubled: Latest,
     /// Counts lost connections. One that was last vetted at a lower count is checked before use.
     losses: AtomicU64,
     /// Counts changes of host. A connection from an earlier one is closed.
@@ -73,6 +75,7 @@ impl Vitals {
             origin: Instant::now(),
             answered: Latest::default(),
             written: Latest::default(),
+            troubled: Latest::default(),
             losses: 0.into(),
             epoch: 0.into(),
             is_suspected: false.into(),

@@ -5,10 +5,12 @@ use crate::prelude::*;
 on_each!(networked:
     a_locked_table_leaves_room_for_other_calls,
     a_few_calls_behind_a_lock_leave_room_too,
+    a_pile_up_behind_a_row_leaves_room_for_other_calls,
     a_flood_of_slow_calls_leaves_room_for_other_calls,
     slow_calls_that_fit_in_the_pool_all_run
 );
 on_each!([postgres, postgres_sqlx, mysql]: quick_calls_are_not_held_back_by_slow_ones_of_their_kind);
+on_each!([postgres, postgres_sqlx, mysql]: a_locked_row_does_not_stop_the_updates_of_others);
 on_each!([postgres]: kinds_that_are_finishing_use_the_whole_pool);
 
 /// MySQL counts the waits for row locks for the whole server, which would take in other tests'.
@@ -39,11 +41,40 @@ async fn served_beside(db: Db, count: usize, sql: &str) -> usize {
 
 async fn a_few_calls_behind_a_lock_leave_room_too(kind: Kind) {
     let rig = undisturbed(kind).await;
+    let _holder = rig.lock_table(30.0).await;
+    let served = |db| served_beside(db, 10, "SELECT count(*) FROM t");
+    assert_eq!(tokio::join!(served(rig.db()), served(rig.bare())), (20, 0));
+}
+
+async fn a_locked_row_does_not_stop_the_updates_of_others(kind: Kind) {
+    let rig = undisturbed(kind).await;
+    let rows = "INSERT INTO u VALUES (1, 0), (2, 0)";
+    (rig.set_up(["CREATE TABLE u (id INT PRIMARY KEY, n INT)", rows])).await;
+    let update = |id: u8| format!("UPDATE u SET n = n + 1 WHERE id = {id}");
+    let hold = [update(1).into(), Step::Pause(25_000)];
+    tokio::spawn(rig.admin.within(30_000).run(How::Transaction, hold));
+    // With one connection in reserve it takes a wait, and with two it does not.
+    let other_row = async |size, stuck| {
+        let db = rig.db_with(size, Config::for_database());
+        two_kinds(db.clone()).await;
+        for _ in 0..stuck {
+            tokio::spawn(db.statement(update(1)));
+        }
+        pause(500).await;
+        let others = traffic(100, 100, |_| db.statement("SELECT 1"));
+        let (reply, _) = tokio::join!(db.within(9_000).statement(update(2)), others);
+        reply.unwrap();
+    };
+    tokio::join!(other_row(10, 8), other_row(5, 4));
+}
+
+async fn a_pile_up_behind_a_row_leaves_room_for_other_calls(kind: Kind) {
+    let rig = undisturbed(kind).await;
     rig.set_up(["INSERT INTO t VALUES (1, 0)"]).await;
     let update = "UPDATE t SET n = 1";
     let hold = [update.into(), Step::Pause(20_000)];
     tokio::spawn(rig.admin.within(30_000).run(How::Transaction, hold));
-    let served = |db| served_beside(db, 10, update);
+    let served = |db| served_beside(db, 20, update);
     assert_eq!(tokio::join!(served(rig.db()), served(rig.bare())), (20, 0));
 }
 
@@ -56,6 +87,9 @@ async fn a_flood_of_slow_calls_leaves_room_for_other_calls(kind: Kind) {
 
 async fn slow_calls_that_fit_in_the_pool_all_run(kind: Kind) {
     let rig = undisturbed(kind).await;
+    // Another client's wait for a lock is none of theirs.
+    let _holder = rig.lock_table(30.0).await;
+    tokio::spawn(rig.admin.within(30_000).execute("SELECT count(*) FROM t"));
     let batch = async |db: Db| {
         let (slow, _) = two_kinds(db).await;
         let call = |_| slow.within(7_500).statement(rig.sleep(4.0));

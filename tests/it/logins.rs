@@ -135,3 +135,24 @@ async fn a_silent_mysql_is_sent_too_few_handshakes_to_block_the_host() {
     let handshakes = rig.proxy().accepted().len();
     assert!((20..90).contains(&handshakes), "{handshakes}");
 }
+
+#[tokio::test]
+async fn a_slow_hook_of_a_wrapped_pool_is_waited_for() {
+    let rig = Rig::new(kinds::postgres).await;
+    let runs = Arc::new(AtomicUsize::new(0));
+    let counter = runs.clone();
+    let options = sqlx::postgres::PgPoolOptions::new().after_connect(move |_, _| {
+        counter.fetch_add(1, SeqCst);
+        Box::pin(async {
+            pause(2_000).await;
+            Ok(())
+        })
+    });
+    let breaker = DatabaseCircuitBreaker::new("own", Config::for_database()).unwrap();
+    let db = breaker.wrap(options.connect_lazy(&rig.url()).unwrap());
+    let call = sqlx::query("SELECT 1")
+        .execute(&db.deadline(ms(15_000)))
+        .await;
+    call.unwrap();
+    assert!(runs.load(SeqCst) <= 2, "{runs:?}");
+}

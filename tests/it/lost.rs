@@ -17,10 +17,10 @@ async fn a_statement_inside_another_user_s_trigger_is_not_taken_for_lost(kind: K
     server.mysql_admin(&format!(
         "CREATE TRIGGER {name}.slow BEFORE INSERT ON {name}.t FOR EACH ROW DO SLEEP(4)"
     ));
-    rig.db()
-        .statement("INSERT INTO t VALUES (1, 1)")
-        .await
-        .unwrap();
+    let (db, insert) = (rig.db(), "INSERT INTO t VALUES (1, 1)");
+    db.statement(insert).await.unwrap();
+    let after_clean_up = ["DO RELEASE_ALL_LOCKS()", insert];
+    db.run(How::Execute, after_clean_up).await.unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
@@ -137,5 +137,16 @@ async fn a_statement_on_another_server_behind_a_balancer_is_not_lost(kind: Kind)
         }
     });
     let db = Db::open(kind, &url, 1, unhurried(Config::for_database()));
+    db.statement(rig.sleep(4.0)).await.unwrap();
+}
+
+on_each!([postgres_sqlx, postgres_deadpool, mysql_sqlx]: a_statement_on_the_server_that_the_address_has_left_is_not_lost);
+
+async fn a_statement_on_the_server_that_the_address_has_left_is_not_lost(kind: Kind) {
+    let (rig, twin) = (Rig::alone(kind).await, Rig::alone(kind).await);
+    let _same_name = Rig::named(kind, Some(twin.server()), rig.name.clone()).await;
+    let db = rig.db_with(1, unhurried(Config::for_database()));
+    db.fill().await;
+    rig.proxy().switch(twin.port);
     db.statement(rig.sleep(4.0)).await.unwrap();
 }

@@ -392,7 +392,7 @@ async fn a_statement_sees_the_row_count_of_the_caller_s_previous_one(kind: Kind)
     }
 }
 
-on_each!([mysql, mysql_sqlx]: begin_leaves_autocommit_alone, a_commit_after_ddl_succeeds_as_with_sqlx);
+on_each!([mysql, mysql_sqlx]: begin_leaves_autocommit_alone, work_after_a_procedure_s_own_rollback_is_kept, a_commit_after_ddl_succeeds_as_with_sqlx);
 on_each!([mysql]: the_check_of_an_idle_connection_leaves_found_rows_alone);
 
 async fn begin_leaves_autocommit_alone(kind: Kind) {
@@ -406,8 +406,44 @@ async fn begin_leaves_autocommit_alone(kind: Kind) {
     }
 }
 
+async fn work_after_a_procedure_s_own_rollback_is_kept(kind: Kind) {
+    let rig = Rig::alone(kind).await;
+    rig.set_up([
+        "CREATE PROCEDURE p() BEGIN START TRANSACTION; INSERT INTO t VALUES (9, 9); ROLLBACK; END",
+    ])
+    .await;
+    let (steps, db) = ([INSERT, "CALL p()", INSERT], rig.db());
+    rig.bare().run(How::Begin, steps).await.unwrap();
+    db.run(How::Begin, steps).await.unwrap();
+    // A closure's `Ok` needs proof that none of its own work was rolled back.
+    assert!(
+        db.run(How::Transaction, steps)
+            .await
+            .unwrap_err()
+            .is_outcome_unknown()
+    );
+    assert_eq!(rig.admin.number("SELECT count(*) FROM t").await, 6);
+}
+
+#[tokio::test]
+async fn a_commit_that_the_server_declines_keeps_its_code() {
+    let rig = Rig::new(kinds::postgres).await;
+    rig.set_up(["ALTER TABLE t ADD UNIQUE (id) DEFERRABLE INITIALLY DEFERRED"])
+        .await;
+    for db in [rig.bare(), rig.db()] {
+        let Err(Error::Call(error)) = db.run(How::Begin, [raw(INSERT), raw(INSERT)]).await else {
+            panic!("it is not the server's error");
+        };
+        let server = error
+            .downcast_ref()
+            .and_then(sqlx::Error::as_database_error);
+        assert!(server.unwrap().is_unique_violation());
+    }
+}
+
 async fn a_commit_after_ddl_succeeds_as_with_sqlx(kind: Kind) {
-    let rig = Rig::new(kind).await;
+    // Other tests' deadlocks would be counted too.
+    let rig = Rig::alone(kind).await;
     rig.set_up(["CREATE TABLE u (id INT PRIMARY KEY)"]).await;
     let insert = |id: u8| format!("INSERT INTO u VALUES ({id})");
     let handled_errors = [
@@ -417,7 +453,14 @@ async fn a_commit_after_ddl_succeeds_as_with_sqlx(kind: Kind) {
         insert(2).into(),
     ];
     let unseen = ["TRUNCATE u".into(), insert(1), insert(2)].map(raw);
+    let unseen_error = [
+        raw("TRUNCATE u"),
+        raw(insert(1)),
+        swallowed(raw(insert(1))),
+        raw(insert(2)),
+    ];
     let cases = [
+        (How::Begin, &unseen_error[..]),
         (How::Begin, &handled_errors[..]),
         (How::Transaction, &handled_errors[..]),
         (How::Begin, &unseen[..]),

@@ -54,3 +54,22 @@ fn another_runtime_takes_over_from_one_that_is_idle() {
     let (_rig, db) = after_an_outage(&main, &first);
     succeeds_soon(|| main.block_on(Executor::execute(&db, "SELECT 1")).is_ok());
 }
+
+#[test]
+fn a_connection_of_a_runtime_that_is_idle_is_not_used() {
+    let (main, first) = (Runtime::new().unwrap(), single_threaded());
+    let rig = main.block_on(Rig::new(kinds::postgres));
+    // Whether the check's reply is there at the first read is a matter of luck.
+    let open = |_| {
+        first
+            .block_on(GuardedPool::<Postgres>::connect(rig.direct_url()))
+            .unwrap()
+    };
+    let pools = Vec::from_iter((0..20).map(open));
+    std::thread::sleep(ms(700));
+    for db in pools {
+        let db = db.deadline(ms(10_000));
+        main.block_on(Executor::execute(&db, "SELECT pg_sleep(0.01)"))
+            .unwrap();
+    }
+}

@@ -206,6 +206,7 @@ impl Server {
                     &is_idle,
                     &(now - session.changed_at),
                     &is_blocked,
+                    &is_blocked,
                 ]))
             });
         std::iter::once(row(&[&"f", &"server", &self.run]))

@@ -7,8 +7,9 @@ pub mod sqlite;
 use std::sync::Arc;
 
 use super::rules::{
+    audit::Counters,
     hosts::Role,
-    lost::{SessionId, Sessions},
+    lost::{ServerId, SessionId, Sessions},
 };
 
 /// The rows that some SQL selected, as text. A null is empty.
@@ -127,24 +128,6 @@ pub struct Audit {
     pub lasting_tables: &'static str,
 }
 
-/// How many statements of each sort a session has run.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Counters {
-    /// Those that commit as a side effect, such as DDL.
-    pub implicit_commits: u64,
-    /// Those that may commit on request, such as `BEGIN` and `SET autocommit`.
-    pub commits: u64,
-    pub rollbacks: u64,
-    /// Rollbacks of any sort, such as of one failed statement.
-    pub undos: u64,
-}
-
-impl Counters {
-    pub fn all_commits(self) -> u64 {
-        self.implicit_commits + self.commits
-    }
-}
-
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Warnings {
     /// They are those of the statement that made the server roll back.
@@ -197,6 +180,7 @@ pub struct Names {
 pub struct Identity {
     /// `None` unless the session is shown to be this connection's alone.
     pub session: Option<SessionId>,
+    pub server: Option<ServerId>,
     /// The login did not reach the server as it was sent.
     pub is_behind_pooler: bool,
 }

@@ -1,14 +1,15 @@
 use std::sync::Arc;
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{AfterError, Audit, Counters, Dialect, Identity, Rows, Server, Switch, Warnings};
+use super::{AfterError, Audit, Dialect, Identity, Rows, Server, Switch, Warnings};
 use crate::{
     cause::CauseKind,
     database::rules::{
+        audit::Counters,
         fault::FaultKind,
         hosts::{Role, Standing},
-        lost::{Activity, ServerId, SessionId, Sessions},
+        lost::{Activity, HIDDEN, ServerId, SessionId, Sessions, Sight},
     },
 };
 
@@ -66,7 +67,9 @@ pub const DIALECT: Dialect = Dialect {
     commit_errors_are_final: false,
     audit: Some(Audit {
         hold_commits: "SET autocommit = 0",
-        counters: "SHOW SESSION STATUS WHERE Value <> '0' AND (Variable_name LIKE 'Com%' OR Variable_name = 'Handler_rollback')",
+        counters: "SHOW SESSION STATUS WHERE Value <> '0' AND (Variable_name LIKE 'Com%' OR Variable_name \
+            IN ('Handler_rollback', 'Innodb_deadlocks', 'Innodb_row_lock_waits')); \
+            SELECT 'Server', @@innodb_rollback_on_timeout + 0, VERSION() LIKE '%MariaDB%'",
         read_counters,
         warnings: "SHOW WARNINGS",
         read_warnings,
@@ -109,7 +112,7 @@ pub const DIALECT: Dialect = Dialect {
 /// session, and the server itself says which.
 fn identify(may_mark: bool) -> String {
     if !may_mark {
-        return "SELECT 1".to_owned();
+        return concat!("SELECT '', NULL, ", address!()).to_owned();
     }
     let name = format!(
         "circuit_breaker_{:032x}",
@@ -122,15 +125,19 @@ fn identify(may_mark: bool) -> String {
 }
 
 fn read_identity(rows: &Rows) -> Identity {
+    let Some([name, id, address]) = rows.first().map(Vec::as_slice) else {
+        return Identity::default();
+    };
+    let server = ServerId {
+        address: address.clone(),
+        started: String::new(),
+    };
     let session = || {
-        let [name, id, address] = &rows.first()?[..] else {
-            return None;
-        };
         let is_plain = name
             .bytes()
             .all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
         is_plain.then_some(SessionId {
-            server: ServerId { address: address.clone(), started: String::new() },
+            server: server.clone(),
             id: id.parse().ok()?,
             began: String::new(),
             mark: name.clone(),
@@ -143,25 +150,27 @@ fn read_identity(rows: &Rows) -> Identity {
     };
     Identity {
         session: session(),
+        server: Some(server),
         is_behind_pooler: false,
     }
 }
-
-/// Stands for all the statements that are running where this user cannot see them.
-const HIDDEN: u64 = 0;
 
 /// While a session runs a trigger or a routine that another user defined, it is listed as that
 /// user's, and so hidden. Its lock still shows it, and so does the count of running threads.
 /// MariaDB lists an idle session as `Killed` from a cancel until its next statement.
 /// A wait for a row lock has no state of its own, and an ordinary account sees only their count.
 fn sessions(leases: &[Option<Arc<SessionId>>]) -> String {
-    let by_lock =
-        |session: &Arc<SessionId>| format!("; SELECT IS_USED_LOCK('{}'), 0, 0, 1", session.mark);
+    let by_lock = |session: &Arc<SessionId>| {
+        format!(
+            "; SELECT IS_USED_LOCK('{}'), 0, 0, 'User lock'",
+            session.mark
+        )
+    };
     format!(
         "SELECT {}, {}, VERSION() NOT LIKE '%MariaDB%' AND @@event_scheduler = 'ON'; \
          SHOW GLOBAL STATUS WHERE Variable_name IN ('Innodb_row_lock_current_waits', 'Threads_running'); \
          SELECT id, command = 'Sleep' OR (command = 'Killed' AND info IS NULL), time, \
-         state LIKE 'Waiting for %' OR state = 'User lock' FROM information_schema.processlist \
+         state FROM information_schema.processlist \
          WHERE {} AND id <> CONNECTION_ID(){}",
         is_read_only!(),
         address!(),
@@ -182,9 +191,8 @@ fn read_sessions(rows: &Rows) -> Option<Sessions> {
             .find(|row| row.first().is_some_and(|it| it == name))?;
         row.get(1)?.parse::<usize>().ok()
     };
-    let has_row_waits = status("Innodb_row_lock_current_waits") != Some(0);
     let session = |row: &Vec<String>| {
-        let [id, is_idle, seconds, is_waiting] = &row[..] else {
+        let [id, is_idle, seconds, state] = &row[..] else {
             return None;
         };
         // The count goes up at each whole second of the server's clock.
@@ -194,15 +202,28 @@ fn read_sessions(rows: &Rows) -> Option<Sessions> {
         } else {
             Activity::Active
         };
-        let may_be_blocked = has_row_waits || is_waiting == "1";
-        Some((id.parse().ok()?, activity(at_least), may_be_blocked))
+        let wait = match state.as_str() {
+            "User lock" => Some(Sight::Contended),
+            _ => state.starts_with("Waiting for ").then_some(Sight::Blocked),
+        };
+        Some((id.parse().ok()?, activity(at_least), wait))
     };
-    let (mut all, mut blocked, mut seen) = (Vec::new(), Vec::new(), FxHashSet::default());
+    let (mut all, mut waits, mut seen) = (Vec::new(), FxHashMap::default(), FxHashSet::default());
     // A session that is listed comes first, and says more than its lock does.
-    for (id, activity, may_be_blocked) in rows.iter().filter_map(session) {
+    for (id, activity, wait) in rows.iter().filter_map(session) {
         if seen.insert(id) {
             all.push((id, activity));
-            blocked.extend(may_be_blocked.then_some(id));
+            waits.extend(wait.map(|wait| (id, wait)));
+        }
+    }
+    let active = all
+        .iter()
+        .filter(|(_, activity)| matches!(activity, Activity::Active(_)));
+    if status("Innodb_row_lock_current_waits")
+        .is_none_or(|count| 2 * count >= active.clone().count())
+    {
+        for (id, _) in active {
+            waits.entry(*id).or_insert(Sight::Contended);
         }
     }
     // Only a statement of some age was certainly among the threads that were counted before it.
@@ -210,7 +231,6 @@ fn read_sessions(rows: &Rows) -> Option<Sessions> {
     let explained = 1 + usize::from(schedulers == "1") + all.iter().filter(was_counted).count();
     if status("Threads_running")? > explained {
         all.push((HIDDEN, Activity::Active(0)));
-        blocked.extend(has_row_waits.then_some(HIDDEN));
     }
     Some(Sessions {
         server: ServerId {
@@ -219,7 +239,7 @@ fn read_sessions(rows: &Rows) -> Option<Sessions> {
         },
         is_writable: is_read_only == "0",
         all,
-        blocked,
+        waits,
     })
 }
 
@@ -250,23 +270,32 @@ fn read_role(rows: &Rows) -> Option<Role> {
 /// A statement counts as committing unless it is known not to. Those inside a procedure or an
 /// `EXECUTE` are counted by themselves.
 fn read_counters(rows: &Rows) -> Counters {
-    const HARMLESS: &str = "admin call compound dealloc delete do empty execute get ha help insert load prepare \
+    const HARMLESS: &str = "admin compound dealloc delete do empty execute get ha help insert load prepare \
         release replace resignal savepoint select show signal stmt update";
-    let mut counters = Counters::default();
+    let server = |column: usize| rows.last().and_then(|row| row.get(column));
+    let mut counters = Counters {
+        rolls_back_on_timeout: server(1).is_none_or(|value| value != "0"),
+        ..Counters::default()
+    };
+    // MySQL shows an ordinary account no count of deadlocks, but each begins with a wait.
+    let deadlocks = match server(2).is_some_and(|is_mariadb| is_mariadb == "1") {
+        true => "Innodb_deadlocks",
+        false => "Innodb_row_lock_waits",
+    };
     for row in rows {
         let [name, count] = &row[..] else { continue };
         let verb = name.split('_').nth(1).unwrap_or_default();
         let counter = match name.as_str() {
             "Handler_rollback" => &mut counters.undos,
             "Com_rollback" => &mut counters.rollbacks,
-            "Com_begin" | "Com_commit" | "Com_set_option" | "Com_unlock_tables" => {
-                &mut counters.commits
-            }
+            "Com_set_option" => &mut counters.settings,
+            "Com_call_procedure" => &mut counters.calls,
+            name if name == deadlocks => &mut counters.deadlocks,
             "Com_rollback_to_savepoint" => continue,
             _ if !name.starts_with("Com_") || HARMLESS.split(' ').any(|known| known == verb) => {
                 continue;
             }
-            _ => &mut counters.implicit_commits,
+            _ => &mut counters.commits,
         };
         *counter += count.parse().unwrap_or(0);
     }

@@ -6,7 +6,7 @@ use crate::{
     database::rules::{
         fault::FaultKind,
         hosts::{Role, Standing},
-        lost::{Activity, ServerId, SessionId, Sessions},
+        lost::{Activity, ServerId, SessionId, Sessions, Sight},
     },
 };
 
@@ -54,7 +54,7 @@ fn sessions(leases: &[Option<Arc<SessionId>>]) -> String {
     format!(
         "SELECT pg_is_in_recovery(), {}; \
          SELECT pid, state LIKE 'idle%', (date_part('epoch', clock_timestamp() - state_change) * 1000)::bigint, \
-         wait_event_type = 'Lock' OR wait_event = 'SyncRep' \
+         wait_event_type = 'Lock', wait_event IN ('relation', 'SyncRep') \
          FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid() \
          AND (usename = session_user OR pid = ANY ('{{{}}}'::int[]) {unknown})",
         server_id!(),
@@ -157,13 +157,14 @@ fn read_identity(rows: &Rows) -> Identity {
     let Some([settings, pid, began, address, started]) = rows.first().map(Vec::as_slice) else {
         return Identity::default();
     };
+    let server = ServerId {
+        address: address.clone(),
+        started: started.clone(),
+    };
     let session = || {
         let (id, began): (u64, u64) = (pid.parse().ok()?, began.parse().ok()?);
         Some(SessionId {
-            server: ServerId {
-                address: address.clone(),
-                started: started.clone(),
-            },
+            server: server.clone(),
             id,
             began: began.to_string(),
             mark: String::new(),
@@ -177,6 +178,7 @@ fn read_identity(rows: &Rows) -> Identity {
     Identity {
         session: session().filter(|_| settings == "4"),
         is_behind_pooler: settings == "0",
+        server: Some(server),
     }
 }
 
@@ -187,7 +189,7 @@ fn read_sessions(rows: &Rows) -> Option<Sessions> {
         return None;
     };
     let session = |row: &Vec<String>| {
-        let [pid, is_idle, age, _] = &row[..] else {
+        let [pid, is_idle, age, ..] = &row[..] else {
             return None;
         };
         let activity = if is_idle == "t" {
@@ -197,6 +199,13 @@ fn read_sessions(rows: &Rows) -> Option<Sessions> {
         };
         Some((pid.parse().ok()?, activity(age.parse().unwrap_or(0))))
     };
+    let wait = |row: &Vec<String>| match &row[..] {
+        [pid, .., is_for_all] if is_for_all == "t" => Some((pid.parse().ok()?, Sight::Blocked)),
+        [pid, .., is_for_lock, _] if is_for_lock == "t" => {
+            Some((pid.parse().ok()?, Sight::Contended))
+        }
+        _ => None,
+    };
     Some(Sessions {
         server: ServerId {
             address: address.clone(),
@@ -204,10 +213,7 @@ fn read_sessions(rows: &Rows) -> Option<Sessions> {
         },
         is_writable: is_standby == "f",
         all: sessions.iter().map(session).collect::<Option<_>>()?,
-        blocked: (sessions.iter())
-            .filter(|row| row.last().is_some_and(|is_blocked| is_blocked == "t"))
-            .filter_map(|row| Some(session(row)?.0))
-            .collect(),
+        waits: sessions.iter().filter_map(wait).collect(),
     })
 }
 

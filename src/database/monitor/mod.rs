@@ -358,7 +358,7 @@ impl<C: Connection> Monitor<C> {
             _ => {}
         }
         if self.health.is_troubled() {
-            return;
+            return self.vitals.troubled.note(self.vitals.now());
         }
         let is_stalled = inspection.longest_wait >= millis(config.slow_call_threshold)
             && self.vitals.answered.get()

@@ -8,6 +8,7 @@ use std::sync::{
 use arc_swap::ArcSwapOption;
 use rustc_hash::FxHashMap;
 use tokio::{
+    runtime::Handle,
     sync::{Notify, oneshot},
     time::timeout,
 };
@@ -22,7 +23,7 @@ use crate::{
         engine::{Identity, value},
         rules::{
             hosts::{Hosts, Target},
-            lost::SessionId,
+            lost::{Servers, SessionId},
             timing::{GOODBYE, TRUSTED_IDLE},
         },
         vitals::{Vitals, spawn},
@@ -42,8 +43,8 @@ pub struct Pooled<C> {
     pub vetted: u64,
     /// It may be all that keeps an in-memory database alive.
     pub is_in_memory: bool,
-    /// A socket ends with the runtime that opened it, and so does the task at the other end of this.
-    runtime: Option<oneshot::Sender<()>>,
+    /// A socket ends with the runtime that opened it, and so does the task at the other end of the sender.
+    runtime: Option<(Handle, oneshot::Sender<()>)>,
 }
 
 impl<C: Connection> Pooled<C> {
@@ -65,7 +66,7 @@ impl<C: Connection> Pooled<C> {
         let has_runtime = self
             .runtime
             .as_ref()
-            .is_none_or(|runtime| !runtime.is_closed());
+            .is_none_or(|(_, task)| !task.is_closed());
         self.is_in_memory || (self.epoch == vitals.epoch() && now < self.expires && has_runtime)
     }
 
@@ -104,6 +105,7 @@ pub struct Connector<C: Connection> {
     /// Rung when a host replies, and when the pool moves.
     pub(super) news: Notify,
     pub(super) pooler_test: PoolerTest,
+    pub(super) servers: Mutex<Servers>,
     has_autocommit: AtomicBool,
     pub(super) runtimes: Runtimes,
     pub(super) file: ArcSwapOption<DatabaseFile>,
@@ -126,6 +128,7 @@ impl<C: Connection> Connector<C> {
             revision: 0.into(),
             news: Notify::new(),
             pooler_test: PoolerTest::default(),
+            servers: Mutex::default(),
             has_autocommit: false.into(),
             runtimes: Runtimes::default(),
             returned: Mutex::default(),
@@ -174,7 +177,7 @@ impl<C: Connection> Connector<C> {
         if !is_local::<C>() {
             let (sender, receiver) = oneshot::channel();
             spawn(async { drop(receiver.await) });
-            pooled.runtime = Some(sender);
+            pooled.runtime = Some((Handle::current(), sender));
         }
         Ok(pooled)
     }
@@ -219,11 +222,20 @@ impl<C: Connection> Connector<C> {
             Err(_) => Identity::default(),
         };
         self.vitals.answered.note(self.vitals.now());
+        if let Some(server) = &identity.server {
+            lock(&self.servers).note_login(server, self.vitals.now());
+        }
         self.examine_pooler_once(identity.is_behind_pooler).await;
         Ok(identity)
     }
 
     pub(super) async fn check(&self, mut pooled: Box<Pooled<C>>) -> Result<Box<Pooled<C>>, Miss> {
+        // A quick reply can be read although nothing polls the socket's runtime, and a slow one cannot.
+        if let Some((runtime, _)) = &pooled.runtime
+            && runtime.id() != Handle::current().id()
+        {
+            let _ = runtime.spawn(async {}).await;
+        }
         if probe(&mut pooled.connection, Purpose::Calls).await.is_err() && !pooled.is_in_memory {
             return Err(Miss::Check {
                 vetted: pooled.vetted,

@@ -124,6 +124,7 @@ impl Busy {
             size,
             is_certain,
             is_abandoned: self.is_abandoned,
+            has_seen_outage: tracker.vitals.troubled.get() >= Some(since),
         };
         let wait = match session.in_flight {
             _ if !session.is_usable() => None,
@@ -250,7 +251,7 @@ impl<C: Connection> Pool<C> {
                 state.stop_openings(|opening| opening.since < left_at);
             }
             state.errands.clear();
-            state.servers = Servers::default();
+            *lock(&self.connector.servers) = Servers::default();
         });
     }
 
@@ -259,9 +260,20 @@ impl<C: Connection> Pool<C> {
     pub fn judge_waits(self: &Arc<Self>, lookup: &Lookup, is_new_login: bool, now: Millis) -> bool {
         let mut wants_second_opinion = false;
         let lost = self.update(now, |state, _| {
+            let mut servers = lock(&self.connector.servers);
             if is_new_login {
-                state.servers.note_login(&lookup.sessions.server, now);
+                servers.note_login(&lookup.sessions.server, now);
             }
+            let is_waiting = |busy: &Busy| {
+                busy.waiting_since()
+                    .is_some_and(|at| now >= at + STUCK_AFTER)
+            };
+            let waiting = state
+                .leases
+                .iter()
+                .filter(|(_, busy)| is_waiting(busy))
+                .count();
+            let any_sight = lookup.sessions.sight_of_any(waiting);
             let (mut lost, mut stranded) = (Vec::new(), Vec::new());
             // A lookup speaks only for the host that the pool is on.
             for (index, busy) in state
@@ -269,13 +281,14 @@ impl<C: Connection> Pool<C> {
                 .iter_mut()
                 .filter(|(_, busy)| busy.epoch == self.vitals.epoch())
             {
-                let sight = lookup.sessions.sight(busy.session.as_deref());
+                let sight =
+                    (busy.session.as_deref()).map_or(any_sight, |it| lookup.sessions.sight_of(it));
                 busy.vigil.sight = sight.map(|sight| (sight, lookup.asked_at));
                 let Some((wait, _)) = busy.wait(now) else {
                     continue;
                 };
                 let (session, trail) = (busy.session.as_deref(), &mut busy.vigil.trail);
-                let finding = judge(wait, session, trail, lookup, &state.servers);
+                let finding = judge(wait, session, trail, lookup, &servers);
                 wants_second_opinion |= finding == Finding::Missing && trail.wants_second_opinion();
                 busy.vigil.is_working = finding != Finding::Missing;
                 match finding {
@@ -337,7 +350,13 @@ impl<C: Connection> State<C> {
             && !is_local::<C>()
             && !self.queue.is_empty()
             && oldest.is_some_and(|oldest| heard_at > Some(oldest.since));
-        self.supply.overtake(may_hedge, now);
+        // A lender's login runs hooks that a probe's does not, and is dropped once it is overtaken.
+        // So only an outage is reason to think that it hangs.
+        let suspect_until = match pool.connector.is_lender {
+            true => pool.vitals.troubled.get().unwrap_or(0),
+            false => now,
+        };
+        self.supply.overtake(may_hedge, suspect_until, now);
         // A lender's login holds one of its pool's slots for as long as it lasts.
         let overtaken = match pool.connector.is_lender && !is_local::<C>() {
             true => self.supply.take_overtaken(),

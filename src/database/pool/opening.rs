@@ -124,9 +124,6 @@ impl<C: Connection> Drop for Report<C> {
                     if opening.way == Way::Login {
                         state.supply.note_login(opening.since, now);
                         state.login_failure = None;
-                        if let Some(session) = &pooled.session {
-                            state.servers.note_login(&session.server, now);
-                        }
                         // However short its life, a caller who is waiting now gets it.
                         pooled.expires = pooled.expires.max(now + 1);
                     }

@@ -35,7 +35,7 @@ impl PoolerTest {
     }
 
     pub fn is_due<C: Connection>(&self) -> bool {
-        names::<C>().is_some() && !self.is_done.load(Relaxed)
+        C::DIALECT.is_some_and(|dialect| dialect.server.is_some()) && !self.is_done.load(Relaxed)
     }
 }
 

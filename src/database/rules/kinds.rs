@@ -5,7 +5,7 @@
 //! counts as stuck meanwhile. A kind that is finishing normally has next to no unproven leases.
 //!
 //! A timer cannot tell a blocked statement from a slow one, so the server is asked. More calls behind
-//! a lock would only wait for it too, whereas more calls of a slow kind would get their work done.
+//! a table's lock would only wait for it too, whereas more calls of a slow kind would get their work done.
 
 use std::{hash::Hasher, panic::Location};
 
@@ -65,6 +65,8 @@ impl Kind {
 struct Record {
     /// How long a lease usually lasts.
     typical: Option<Millis>,
+    /// How long its quicker leases last, apart from those that were seen waiting for a lock.
+    quickest: Option<Millis>,
     /// How long its slow leases take while they keep succeeding, and until when that holds.
     longest: (Millis, Millis),
     slow_success_at: Option<Millis>,
@@ -72,8 +74,9 @@ struct Record {
     unproven: usize,
     unproven_since: Millis,
     overdue: usize,
-    /// The overdue leases that the server is shown to be working on.
+    /// The overdue leases that the server is shown to be working on, and those that wait for rows.
     working: usize,
+    contended: usize,
     /// Leases that have finished on time.
     proofs: u64,
     /// When the youngest lease that has succeeded began.
@@ -81,8 +84,15 @@ struct Record {
 }
 
 impl Record {
-    fn is_merely_slow(&self) -> bool {
-        2 * self.working > self.overdue
+    /// What most of its overdue leases are doing. They count as blocked until shown otherwise.
+    fn sight(&self) -> Sight {
+        if 2 * self.working > self.overdue {
+            Sight::Working
+        } else if 2 * (self.working + self.contended) > self.overdue {
+            Sight::Contended
+        } else {
+            Sight::Blocked
+        }
     }
 
     /// Calls that waited for one lock end together. Those that are merely slow overlap, and end apart.
@@ -126,6 +136,7 @@ pub struct Claim {
     pub since: Millis,
     /// How long its kind usually took when it began.
     expected: Millis,
+    has_met_lock: bool,
     standing: Standing,
 }
 
@@ -134,9 +145,7 @@ enum Standing {
     /// Unproven for as long as the kind's count of proofs is this.
     Unproven(u64),
     OnTime,
-    Overdue {
-        is_working: bool,
-    },
+    Overdue(Option<Sight>),
 }
 
 #[derive(Debug, Default)]
@@ -190,10 +199,9 @@ impl Kinds {
     pub fn admits(&self, kind: Kind, size: usize, now: Millis) -> bool {
         let reserve = if size < 3 { 0 } else { (size + 2) / 5 };
         let record = self.records.get(&kind);
-        // A stuck call site may have healthy work too, and a slow statement quick calls. They get one
-        // of the reserved connections.
-        let may_be_mixed =
-            matches!(kind, Kind::Site(_)) || record.is_some_and(Record::is_merely_slow);
+        // A stuck call site may have healthy work too, and a statement quick calls or other rows. They
+        // get one of the reserved connections.
+        let may_be_mixed = matches!(kind, Kind::Site(_)) || self.sight(kind) != Sight::Blocked;
         let shared = usize::from(may_be_mixed && reserve > 1);
         // Whatever holds up one lease of a kind is likely to hold up its younger ones.
         let younger = record
@@ -217,24 +225,29 @@ impl Kinds {
         record.overdue == 0 && !is_late && record.unproven < reserve
     }
 
-    pub fn typical(&self, kind: Kind) -> Option<Millis> {
-        self.records.get(&kind)?.typical
+    pub fn quickest(&self, kind: Kind) -> Option<Millis> {
+        self.records.get(&kind)?.quickest
+    }
+
+    /// How long the present leases are expected to last.
+    pub fn mean_lease(&self) -> Millis {
+        self.expected / self.leases.max(1) as Millis
     }
 
     pub fn leases(&self) -> usize {
         self.leases
     }
 
-    /// Whether the server shows most of its overdue leases at work, and not behind a lock.
-    pub fn is_merely_slow(&self, kind: Kind) -> bool {
-        self.records.get(&kind).is_some_and(Record::is_merely_slow)
+    pub fn sight(&self, kind: Kind) -> Sight {
+        self.records
+            .get(&kind)
+            .map_or(Sight::Blocked, Record::sight)
     }
 
     /// Whether its calls take far less time than those that hold the pool now.
     pub fn is_cheap(&self, kind: Kind) -> bool {
-        let mean = self.expected / self.leases.max(1) as Millis;
-        mean >= CHEAP_RATIO
-            && (self.typical(kind)).is_some_and(|typical| CHEAP_RATIO * (typical + 1) <= mean)
+        let typical = self.records.get(&kind).and_then(|record| record.typical);
+        typical.is_some_and(|typical| CHEAP_RATIO * (typical + 1) <= self.mean_lease())
     }
 
     pub fn claim(&mut self, kind: Kind, now: Millis) -> Claim {
@@ -256,6 +269,7 @@ impl Kinds {
             kind,
             since: now,
             expected,
+            has_met_lock: false,
             standing,
         }
     }
@@ -272,12 +286,13 @@ impl Kinds {
     ) {
         let record = &self.records[&claim.kind];
         let is_working = sight == Some(Sight::Working);
+        claim.has_met_lock |= sight >= Some(Sight::Contended);
         let is_cleared =
             sight == Some(Sight::Idle) || (is_working && claim.since < record.succeeded_since);
         let waiting_since = waiting_since.filter(|_| !is_cleared);
         let is_too_early_to_tell = waiting_since.unwrap_or(now) < claim.since + STUCK_AFTER;
         if waiting_since.is_some_and(|since| now >= since + record.allowance(now)) {
-            self.mark_overdue(claim, is_working);
+            self.mark_overdue(claim, sight);
         } else if !(is_too_early_to_tell && matches!(claim.standing, Standing::Unproven(_))) {
             self.uncount(claim);
             claim.standing = Standing::OnTime;
@@ -286,15 +301,16 @@ impl Kinds {
 
     /// Notes a lease that may have ended only because it was stopped, which proves nothing of its kind.
     pub fn note_cut_off(&mut self, claim: &mut Claim) {
-        self.mark_overdue(claim, false);
+        self.mark_overdue(claim, None);
     }
 
-    fn mark_overdue(&mut self, claim: &mut Claim, is_working: bool) {
+    fn mark_overdue(&mut self, claim: &mut Claim, sight: Option<Sight>) {
         let record = self.uncount(claim);
         record.overdue += 1;
-        record.working += usize::from(is_working);
+        record.working += usize::from(sight == Some(Sight::Working));
+        record.contended += usize::from(sight == Some(Sight::Contended));
         self.stuck += 1;
-        claim.standing = Standing::Overdue { is_working };
+        claim.standing = Standing::Overdue(sight);
     }
 
     /// Ends a lease. `is_typical` unless it was cut short, or ended in an error.
@@ -308,6 +324,10 @@ impl Kinds {
             if took >= STUCK_AFTER {
                 record.note_slow_success(claim.since, now);
             }
+            if !claim.has_met_lock {
+                let least = record.quickest.map_or(took, |least| least.min(took));
+                record.quickest = Some(least + (took - least).min(least + 1).div_ceil(8));
+            }
             record.typical = Some(match record.typical {
                 None => took,
                 // One long lock wait must not make the next look normal.
@@ -315,7 +335,7 @@ impl Kinds {
                 Some(usual) => usual.midpoint(took),
             });
         }
-        if !matches!(claim.standing, Standing::Overdue { .. }) {
+        if !matches!(claim.standing, Standing::Overdue(_)) {
             if is_typical {
                 record.succeeded_since = record.succeeded_since.max(claim.since);
             }
@@ -332,8 +352,9 @@ impl Kinds {
             .expect("a kind with a lease is never swept");
         let count = match claim.standing {
             Standing::Unproven(proofs) if proofs == record.proofs => &mut record.unproven,
-            Standing::Overdue { is_working } => {
-                record.working -= usize::from(is_working);
+            Standing::Overdue(sight) => {
+                record.working -= usize::from(sight == Some(Sight::Working));
+                record.contended -= usize::from(sight == Some(Sight::Contended));
                 &mut record.overdue
             }
             _ => return record,

@@ -1,6 +1,8 @@
 //! What the server shows of a statement, and whether that means it will never be answered.
 
-use super::timing::{BALANCER_REMEMBERED, IN_TRANSIT, MISSES, SLOWEST_UPLOAD};
+use rustc_hash::FxHashMap;
+
+use super::timing::{FORMER_SERVER_REMEMBERED, IN_TRANSIT, MISSES, SLOWEST_UPLOAD};
 use crate::circuit::Millis;
 
 /// The most of an upload that socket buffers can hide. The rest is seen leaving.
@@ -21,6 +23,7 @@ const MOST_SERVERS: usize = 64;
 pub struct Servers {
     /// The latest is last.
     seen: Vec<ServerId>,
+    moved_at: Option<Millis>,
     alternated_at: Option<Millis>,
 }
 
@@ -28,6 +31,9 @@ impl Servers {
     pub fn note_login(&mut self, server: &ServerId, now: Millis) {
         if self.seen.last() == Some(server) {
             return;
+        }
+        if (self.seen.last()).is_some_and(|last| last.address != server.address) {
+            self.moved_at = Some(now);
         }
         if let Some(index) = self.seen.iter().position(|seen| seen == server) {
             self.seen.remove(index);
@@ -38,9 +44,22 @@ impl Servers {
         self.seen.push(server.clone());
     }
 
-    /// Whether a lookup may have gone to another server than a statement, with both at work.
-    fn are_balanced(&self, now: Millis) -> bool {
-        (self.alternated_at).is_some_and(|at| now < at + BALANCER_REMEMBERED)
+    /// Whether a statement may be at work on another server than the one that was asked.
+    fn may_be_elsewhere(&self, wait: Wait, session: Option<&SessionId>, lookup: &Lookup) -> bool {
+        let is_recent = |at: Option<Millis>| {
+            at.is_some_and(|at| lookup.answered_at < at + FORMER_SERVER_REMEMBERED)
+        };
+        let is_balanced = is_recent(self.alternated_at);
+        match session {
+            Some(session) => {
+                is_balanced && session.server.address != lookup.sessions.server.address
+            }
+            // An address that has moved with no outage may have left its old server working.
+            None => {
+                is_balanced
+                    || (is_recent(self.moved_at) && !wait.has_seen_outage && !wait.is_abandoned)
+            }
+        }
     }
 }
 
@@ -71,31 +90,45 @@ pub struct Sessions {
     pub server: ServerId,
     pub is_writable: bool,
     pub all: Vec<(u64, Activity)>,
-    /// Those that may be waiting for a lock or a standby.
-    pub blocked: Vec<u64>,
+    /// The active ones that are not simply at work.
+    pub waits: FxHashMap<u64, Sight>,
 }
+
+/// Stands for all the statements that are running where this user cannot see them.
+pub const HIDDEN: u64 = 0;
 
 /// What a lease's session was seen doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Sight {
     Idle,
     Working,
+    /// It waits for a row or a named lock, which the next call may not need.
+    Contended,
+    /// It waits for a whole table or for a standby.
     Blocked,
 }
 
 impl Sessions {
-    /// A lease whose session is not identified is taken for the worst that could be it.
-    pub fn sight(&self, session: Option<&SessionId>) -> Option<Sight> {
-        let sight = |&(id, activity): &(u64, Activity)| match activity {
+    fn sight(&self, &(id, activity): &(u64, Activity)) -> Sight {
+        match activity {
             Activity::Idle(_) => Sight::Idle,
-            Activity::Active(_) if self.blocked.contains(&id) => Sight::Blocked,
-            Activity::Active(_) => Sight::Working,
-        };
-        match session {
-            Some(session) if session.server != self.server => None,
-            Some(session) => self.all.iter().find(|(id, _)| *id == session.id).map(sight),
-            None => self.all.iter().map(sight).max(),
+            Activity::Active(_) => self.waits.get(&id).copied().unwrap_or(Sight::Working),
         }
+    }
+
+    pub fn sight_of(&self, session: &SessionId) -> Option<Sight> {
+        let found = self.all.iter().find(|(id, _)| *id == session.id);
+        found
+            .filter(|_| session.server == self.server)
+            .map(|it| self.sight(it))
+    }
+
+    /// The worst that half of this many leases could be doing, if their sessions are not identified.
+    pub fn sight_of_any(&self, leases: usize) -> Option<Sight> {
+        let mut sights: Vec<_> = self.all.iter().map(|it| self.sight(it)).collect();
+        sights.sort_unstable();
+        let middle = sights.len().saturating_sub(leases.div_ceil(2).max(1));
+        sights.get(middle).copied()
     }
 }
 
@@ -116,6 +149,8 @@ pub struct Wait {
     /// False for a hook, or a closure on the driver's own connection, which may be waiting for something else.
     pub is_certain: bool,
     pub is_abandoned: bool,
+    /// Probes have failed or hung since it began.
+    pub has_seen_outage: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -165,9 +200,7 @@ pub fn judge(
     servers: &Servers,
 ) -> Finding {
     let server = &lookup.sessions.server;
-    if servers.are_balanced(lookup.answered_at)
-        && session.is_none_or(|it| it.server.address != server.address)
-    {
+    if servers.may_be_elsewhere(wait, session, lookup) {
         return Finding::Working;
     }
     if trail.wait_since != wait.since || trail.server != *server {
@@ -214,6 +247,8 @@ fn judge_identified(
         };
     }
     match all.iter().find(|(id, _)| *id == session.id) {
+        // The application may have released the lock by which a hidden session is found.
+        None if all.iter().any(|(id, _)| *id == HIDDEN) => Finding::Working,
         None => Finding::Lost,
         Some(&(_, Activity::Idle(idle))) if wait.is_certain => {
             trail.miss(idle >= IN_TRANSIT && lookup.asked_at >= arrived_by)

@@ -1,15 +1,15 @@
 //! Who gets the next connection.
 //!
-//! Callers are served in order until some give up. From then on the oldest are the least likely to
-//! stay for their answer, so the newest go first, as in Envoy's adaptive LIFO. Like the CoDel in Ecto's
-//! pool, the queue goes by how long callers wait and not by how many there are. Calls that cost the
-//! pool little have a line of their own, since refusing them would make room for nobody.
+//! Callers wait in lines, each with [its own order](super::order). Calls that cost the pool little
+//! have one of their own, since refusing them would make room for nobody.
 
 use std::collections::BTreeMap;
 
 use super::{
     kinds::{Claim, Kind, Kinds},
-    timing::{BACKGROUND_TURN, HELD_TO_SEE, LONG_QUEUE_WAIT, OVERLOAD_LASTS, TICK},
+    lost::Sight,
+    order::Order,
+    timing::{BACKGROUND_TURN, HELD_BEHIND_ROWS, HELD_TO_SEE},
 };
 use crate::circuit::Millis;
 
@@ -18,6 +18,8 @@ use crate::circuit::Millis;
 pub struct Request {
     pub kind: Kind,
     pub deadline: Option<Millis>,
+    /// The deadline bounds each wait of the lease, and not all of it.
+    pub is_open_ended: bool,
     pub is_background: bool,
 }
 
@@ -52,32 +54,12 @@ struct Line<W> {
     is_background: bool,
     class: Class,
     waiters: BTreeMap<Ticket, Waiter<W>>,
-    give_ups: Option<GiveUps>,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct GiveUps {
-    latest_at: Millis,
-    /// The longest wait among those who gave up lately, and when it ended.
-    longest: Millis,
-    longest_at: Millis,
+    order: Order,
+    /// When the usual order returned, those ahead of this one had too little time left for it.
+    resumes_at: Ticket,
 }
 
 impl<W> Line<W> {
-    fn note_give_up(&mut self, waited: Millis, now: Millis) {
-        let (longest, longest_at) = match self.give_ups {
-            Some(known) if known.longest > waited && now < known.longest_at + OVERLOAD_LASTS => {
-                (known.longest, known.longest_at)
-            }
-            _ => (waited, now),
-        };
-        self.give_ups = Some(GiveUps {
-            latest_at: now,
-            longest,
-            longest_at,
-        });
-    }
-
     fn is_held(&self) -> bool {
         matches!(self.class, Class::Held(_))
     }
@@ -87,12 +69,24 @@ impl<W> Line<W> {
         self.waiters.values().next().map(|waiter| waiter.since)
     }
 
-    fn prefers_newest(&self, now: Millis) -> bool {
-        let (Some(give_ups), Some(oldest)) = (self.give_ups, self.oldest()) else {
-            return false;
-        };
-        let has_outwaited_them = now > oldest + give_ups.longest + give_ups.longest / 4;
-        now < give_ups.latest_at + OVERLOAD_LASTS.max(give_ups.longest) && !has_outwaited_them
+    /// Who is to be served next, and whether that is out of turn.
+    fn front(&self, now: Millis) -> Option<(Ticket, bool)> {
+        let (&oldest, waiter) = self.waiters.first_key_value()?;
+        if self.order.is_patient(waiter.since, now) {
+            Some((oldest, false))
+        } else if self.order.is_overloaded(now) {
+            Some((*self.waiters.last_key_value()?.0, true))
+        } else {
+            let in_time = self.waiters.range(self.resumes_at..).next();
+            Some((in_time.map_or(oldest, |(&ticket, _)| ticket), false))
+        }
+    }
+
+    fn note_served(&mut self, work: Millis, now: Millis) {
+        if let Some(longest) = self.order.note_served(self.waiters.len(), work, now) {
+            let in_time = (self.waiters.iter()).find(|(_, waiter)| now <= waiter.since + longest);
+            self.resumes_at = in_time.map_or(0, |(&ticket, _)| ticket);
+        }
     }
 }
 
@@ -187,7 +181,8 @@ impl<W> Queue<W> {
                 is_background,
                 class,
                 waiters: BTreeMap::new(),
-                give_ups: None,
+                order: Order::default(),
+                resumes_at: 0,
             });
             self.lines.len() - 1
         });
@@ -198,7 +193,8 @@ impl<W> Queue<W> {
     pub fn give_up(&mut self, ticket: Ticket, now: Millis) -> Option<W> {
         self.lines.iter_mut().find_map(|line| {
             let waiter = line.waiters.remove(&ticket)?;
-            line.note_give_up(now.saturating_sub(waiter.since), now);
+            line.order
+                .note_give_up(now.saturating_sub(waiter.since), now);
             self.len -= 1;
             Some(waiter.reply)
         })
@@ -207,7 +203,7 @@ impl<W> Queue<W> {
     /// Notes a caller who left during its statement, having spent most of its time in the queue.
     pub fn note_late_give_up(&mut self, patience: Millis, now: Millis) {
         for line in self.lines.iter_mut().filter(|line| !line.is_held()) {
-            line.note_give_up(patience, now);
+            line.order.note_give_up(patience, now);
         }
     }
 
@@ -221,12 +217,7 @@ impl<W> Queue<W> {
     /// Whether a caller has just given up after a long wait that only a lack of connections explains.
     pub fn is_losing_callers(&self, now: Millis) -> bool {
         let common = |line: &&Line<W>| !line.is_held() && !line.is_background;
-        let mut give_ups = self
-            .lines
-            .iter()
-            .filter(common)
-            .flat_map(|line| line.give_ups);
-        give_ups.any(|known| known.longest >= LONG_QUEUE_WAIT && now <= known.latest_at + TICK)
+        (self.lines.iter().filter(common)).any(|line| line.order.is_losing_callers(now))
     }
 
     fn is_moving(&self, line: &Line<W>, now: Millis) -> bool {
@@ -234,11 +225,17 @@ impl<W> Queue<W> {
             return true;
         };
         // If all who have gathered would fit, this is no pile-up, and a bare pool would have served
-        // them at once. Holding them costs them nothing only behind a lock that is somebody else's.
+        // them at once. Holding them costs them nothing only if they would wait for the same lock.
         let is_pile_up = self.len + self.kinds.leases() > self.size;
-        let has_waited = || line.oldest().is_some_and(|at| now >= at + HELD_TO_SEE);
-        let is_harmed = || self.has_idle_holder || self.kinds.is_merely_slow(kind);
-        !self.holds_back(kind, now) || (!is_pile_up && has_waited() && is_harmed())
+        let limit = || match self.kinds.sight(kind) {
+            _ if self.has_idle_holder || kind == Kind::New => Some(HELD_TO_SEE),
+            Sight::Idle | Sight::Working => Some(HELD_TO_SEE),
+            Sight::Contended => Some(HELD_BEHIND_ROWS),
+            Sight::Blocked => None,
+        };
+        let has_waited =
+            || (line.oldest().zip(limit())).is_some_and(|(at, limit)| now >= at + limit);
+        !self.holds_back(kind, now) || (!is_pile_up && has_waited())
     }
 
     /// How many waiters could use a connection now.
@@ -258,6 +255,7 @@ impl<W> Queue<W> {
             let Request {
                 kind,
                 deadline,
+                is_open_ended,
                 is_background,
             } = waiter.request;
             if !self.lines[index].is_held() && self.holds_back(kind, now) {
@@ -265,18 +263,21 @@ impl<W> Queue<W> {
                 continue;
             }
             self.len -= 1;
-            // One who has waited for less than it has left is always sent, so no estimate can latch.
+            let line = &mut self.lines[index];
             let waited = now.saturating_sub(waiter.since);
-            let needs = || {
-                self.kinds
-                    .typical(kind)
-                    .map_or(0, |typical| 2 * typical + 1)
-            };
             let left = deadline.map_or(Millis::MAX, |deadline| deadline.saturating_sub(now));
-            if left < waited && left <= needs() {
-                self.lines[index].note_give_up(waited + left, now);
+            // Only in overload is a call that may just finish worth less than the next one.
+            let needs = |least: Millis| match line.order.is_overloaded(now) {
+                true => 2 * least + 1,
+                false if is_open_ended => 0,
+                false => least + least / 8 + 1,
+            };
+            // One who has waited for less than it has left is always sent, so no estimate can latch.
+            if left < waited && left <= self.kinds.quickest(kind).map_or(0, needs) {
+                line.order.note_give_up(waited + left, now);
                 return Some(Turn::Shed(waiter.reply));
             }
+            line.note_served(self.kinds.mean_lease(), now);
             if is_background {
                 self.background_served_at = now;
             }
@@ -287,16 +288,12 @@ impl<W> Queue<W> {
     fn choose(&self, now: Millis) -> Option<(usize, Ticket)> {
         let candidates = self.lines.iter().enumerate().filter_map(|(index, line)| {
             let oldest = line.oldest().filter(|_| self.is_moving(line, now))?;
-            let prefers_newest = line.prefers_newest(now);
-            let (&ticket, _) = match prefers_newest {
-                true => line.waiters.last_key_value()?,
-                false => line.waiters.first_key_value()?,
-            };
+            let (ticket, is_out_of_turn) = line.front(now)?;
             let starves = now >= oldest.max(self.background_served_at) + BACKGROUND_TURN;
             let rank = match line.is_background {
                 true if starves => Rank::StarvingBackground,
                 true => Rank::Background,
-                false if prefers_newest && line.class != Class::Cheap => Rank::Overloaded,
+                false if is_out_of_turn && line.class != Class::Cheap => Rank::Overloaded,
                 false => Rank::Usual,
             };
             Some((rank, ticket, index))
@@ -313,6 +310,7 @@ mod tests {
     const PLAIN: Request = Request {
         kind: KIND,
         deadline: None,
+        is_open_ended: false,
         is_background: false,
     };
 
@@ -328,11 +326,15 @@ mod tests {
     }
 
     #[test]
-    fn callers_are_served_in_order_until_one_gives_up_and_the_patient_are_not_starved() {
+    fn callers_are_served_in_order_until_several_give_up_and_the_patient_are_not_starved() {
         let mut queue = Queue::new(10);
-        let tickets = ["first", "quitter", "patient"].map(|name| queue.push(PLAIN, name, 0));
+        let names = ["first", "patient", "stray", "quitter", "quitter", "quitter"];
+        let tickets = names.map(|name| queue.push(PLAIN, name, 0));
+        queue.give_up(tickets[2], 900);
         assert_eq!(served(&mut queue, 900), "first");
-        queue.give_up(tickets[1], 1_000);
+        for &ticket in &tickets[3..] {
+            queue.give_up(ticket, 1_000);
+        }
         for name in ["older", "newest"] {
             queue.push(PLAIN, name, 1_000);
         }
@@ -353,6 +355,77 @@ mod tests {
         assert_eq!(served(&mut queue, 950), "shed");
         queue.push(request, "fresh", 950);
         assert_eq!(served(&mut queue, 950), "fresh");
+    }
+
+    #[test]
+    fn waves_of_long_calls_are_not_shed_while_they_can_finish() {
+        for (is_open_ended, took, verdict) in [
+            (false, 8_000, "wave"),
+            (true, 16_000, "wave"),
+            (false, 16_000, "shed"),
+        ] {
+            let mut queue = Queue::new(10);
+            let claim = queue.kinds.claim(KIND, 0);
+            queue.kinds.release(&claim, true, took);
+            let request = Request {
+                deadline: Some(30_000),
+                is_open_ended,
+                ..PLAIN
+            };
+            queue.push(request, "wave", 0);
+            assert_eq!(served(&mut queue, 16_000), verdict, "{took} ms");
+        }
+    }
+
+    #[test]
+    fn a_wait_for_a_lock_does_not_teach_it_to_shed() {
+        let mut queue = Queue::new(10);
+        let mut claim = queue.kinds.claim(KIND, 0);
+        (queue.kinds).review(&mut claim, Some(0), Some(Sight::Contended), 1_000);
+        queue.kinds.release(&claim, true, 20_000);
+        queue.push(
+            Request {
+                deadline: Some(30_000),
+                ..PLAIN
+            },
+            "backlog",
+            0,
+        );
+        assert_eq!(served(&mut queue, 20_000), "backlog");
+    }
+
+    /// 80 callers in a loop on 10 connections wait 1.4 s for a call of 0.2 s, and leave after 2 s.
+    #[test]
+    fn callers_who_can_all_be_served_in_turn_recover_from_a_stall() {
+        let mut queue = Queue::new(10);
+        let (mut waiting, mut running, mut failed_at) = (BTreeMap::new(), Vec::new(), 0);
+        let mut arriving = 80;
+        for now in (1..30_000).step_by(5) {
+            for (claim, since) in running.extract_if(.., |(claim, _): &mut (Claim, Millis)| {
+                now >= claim.since + 200 && !(5_000..6_000).contains(&now)
+            }) {
+                queue.kinds.release(&claim, true, now);
+                if now > since + 2_000 {
+                    queue.note_late_give_up(2_000, now);
+                    failed_at = now;
+                }
+                arriving += 1;
+            }
+            for (ticket, _) in waiting.extract_if(.., |_, since| now >= *since + 2_000) {
+                if queue.give_up(ticket, now).is_some() {
+                    (arriving, failed_at) = (arriving + 1, now);
+                }
+            }
+            for _ in 0..std::mem::take(&mut arriving) {
+                waiting.insert(queue.push(PLAIN, now, now), now);
+            }
+            while running.len() < 10
+                && let Some(Turn::Serve(since, claim)) = queue.next(now)
+            {
+                running.push((claim, since));
+            }
+        }
+        assert!((5_000..12_000).contains(&failed_at), "{failed_at}");
     }
 
     #[test]

@@ -199,13 +199,14 @@ impl<H> Supply<H> {
     }
 
     /// Takes the slots from logins that hang although a later one has succeeded. With `may_hedge`,
-    /// one is also replaced without such proof, so that there can be a later one.
-    pub fn overtake(&mut self, may_hedge: bool, now: Millis) {
+    /// one is also replaced without such proof, so that there can be a later one. Those that began
+    /// after `suspect_until` are left alone.
+    pub fn overtake(&mut self, may_hedge: bool, suspect_until: Millis, now: Millis) {
         let limit = self.overdue_after();
         for login in self
             .openings
             .iter_mut()
-            .filter(|opening| opening.way == Way::Login)
+            .filter(|opening| opening.way == Way::Login && opening.since <= suspect_until)
         {
             login.is_overtaken |=
                 login.passed_at.is_some_and(|at| now >= at + RESENT) && now >= login.since + limit;

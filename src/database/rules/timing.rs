@@ -102,8 +102,8 @@ pub const URGENT_LOOKUP_GAP: Millis = 250;
 pub const MISSES: u32 = 1 + (IN_TRANSIT / URGENT_LOOKUP_GAP) as u32;
 /// The pause between lookups while it shows them all at work.
 pub const LOOKUP_GAP: Millis = 1_000;
-/// Once logins have alternated between servers, the address counts as a balancer's for this long.
-pub const BALANCER_REMEMBERED: Millis = 10 * 60_000;
+/// After logins have reached another server, connections to the last may live on for this long.
+pub const FORMER_SERVER_REMEMBERED: Millis = 30 * 60_000;
 /// An abandoned statement that may be cancelled gets this long to end by itself.
 pub const CANCEL_GRACE: Duration = Duration::from_millis(100);
 /// How long an abandoned statement on a host that the pool has left is still drained.
@@ -119,6 +119,8 @@ pub const SETTLE_GAP: Duration = Duration::from_millis(50);
 
 /// The queue stays in overload for at least this long after a caller has given up.
 pub const OVERLOAD_LASTS: Millis = 1_000;
+/// An overload that returns within this time is taken for the same one.
+pub const OVERLOAD_REMEMBERED: Millis = 60_000;
 /// A caller who leaves the queue sooner than this may have had reasons of its own, so it raises no alarm.
 pub const LONG_QUEUE_WAIT: Millis = 100;
 /// While it waits, background work gets a connection at least this often.
@@ -131,6 +133,8 @@ pub const UNKNOWN_KIND: Millis = 50;
 pub const STUCK_AFTER: Millis = 250;
 /// Callers whose kind is at its share wait this long, which shows whether more are piling up behind them.
 pub const HELD_TO_SEE: Millis = 500;
+/// The same, behind calls that wait for rows. More of them are likely to want the same rows.
+pub const HELD_BEHIND_ROWS: Millis = 5_000;
 /// A kind is in use for this long after a call of it arrived.
 pub const KIND_IN_USE: Millis = 5_000;
 

@@ -46,6 +46,14 @@ macro_rules! in_time {
 pub(super) use in_time;
 
 impl<DB: Engine, P: DatabasePool<Connection = Sqlx<DB>>> Guarded<P> {
+    /// Describes a call of `method` that hands its connection to the application.
+    pub(super) fn holder_at(&self, site: Site, method: &'static str) -> Origin {
+        Origin {
+            is_open_ended: true,
+            ..self.origin(|| Kind::of_site(site)).at(site, method)
+        }
+    }
+
     /// Gets a connection whose statements keep the deadline themselves.
     pub(super) async fn lease(&self, origin: Origin) -> sqlx::Result<Conn<DB>> {
         let mut attempts = Attempts::new(self.breaker(), self.options);
@@ -113,9 +121,7 @@ impl<DB: Engine, P: DatabasePool<Connection = Sqlx<DB>>> Guarded<P> {
     pub fn acquire(&self) -> impl Future<Output = sqlx::Result<PoolConnection<DB>>> + use<DB, P> {
         let (pool, site) = (self.clone(), Location::caller());
         async move {
-            let connection = pool
-                .hold(pool.origin(|| Kind::of_site(site)).at(site, "acquire"))
-                .await?;
+            let connection = pool.hold(pool.holder_at(site, "acquire")).await?;
             Ok(pool.hand_over(connection, site))
         }
     }
@@ -159,9 +165,7 @@ impl<DB: Engine, P: DatabasePool<Connection = Sqlx<DB>>> Guarded<P> {
     ) -> impl Future<Output = sqlx::Result<Transaction<DB>>> {
         let (statement, site) = (statement.into_sql_str(), Location::caller());
         async move {
-            let connection = self
-                .lease(self.origin(|| Kind::of_site(site)).at(site, "begin"))
-                .await?;
+            let connection = self.lease(self.holder_at(site, "begin")).await?;
             self.begin_on(connection, statement, site).await
         }
     }
@@ -256,7 +260,8 @@ impl<DB: Engine> Transaction<DB> {
         connection.session(|session| core.experience.note(site, session));
         match committed? {
             Ok(()) => Ok(()),
-            Err(NotCommitted::Declined(error)) => Err(error),
+            // The caller decides whether to try again, and needs the code that sqlx would have given.
+            Err(NotCommitted::Declined(error) | NotCommitted::DeclinedInDoubt(error)) => Err(error),
             Err(NotCommitted::Other) => {
                 let error = connection.session(|session| doomed(session));
                 Err(connection.tracker().tell(error).into())

@@ -1,0 +1,123 @@
+//! Whether a line of callers is served from its front or from its back.
+//!
+//! Callers are served in order until several give up. From then on the oldest are the least likely to
+//! stay for their answer, so the newest go first, as in Envoy's adaptive LIFO. Like the CoDel in Ecto's
+//! pool, this goes by how long callers wait and not by how many there are.
+//!
+//! Serving the newest makes the oldest give up, so it would last for ever among a fixed number of
+//! callers who could all have been served in turn. That looks just like an overload, so the usual
+//! order is tried again whenever the line is short enough for it.
+
+use super::timing::{LONG_QUEUE_WAIT, OVERLOAD_LASTS, OVERLOAD_REMEMBERED, TICK};
+use crate::circuit::Millis;
+
+/// It takes this many callers who are served to make up for one who gives up.
+const GIVE_UP_WEIGHT: u32 = 10;
+/// A stray caller who leaves early says nothing of the others.
+const OVERLOAD_STRAIN: u32 = 3 * GIVE_UP_WEIGHT;
+/// The longest time between tries of the usual order, as a multiple of the callers' patience.
+const LONGEST_SPELL: u64 = 16;
+
+#[derive(Clone, Copy, Debug)]
+struct GiveUps {
+    latest_at: Millis,
+    /// The longest wait among those who gave up lately, and when it ended.
+    patience: Millis,
+    patience_at: Millis,
+}
+
+/// A time during which the newest go first.
+#[derive(Clone, Copy, Debug)]
+struct Spell {
+    since: Millis,
+    /// It lasts at least this many times the callers' patience.
+    length: u64,
+    served: u64,
+    ended_at: Option<Millis>,
+}
+
+#[derive(Debug, Default)]
+pub struct Order {
+    give_ups: Option<GiveUps>,
+    strain: u32,
+    spell: Option<Spell>,
+}
+
+impl Order {
+    pub fn note_give_up(&mut self, waited: Millis, now: Millis) {
+        if !self.has_recent_give_ups(now) {
+            self.strain = 0;
+            self.end_spell(self.give_ups.map_or(now, |known| known.latest_at));
+        }
+        let (patience, patience_at) = match self.give_ups {
+            Some(known) if known.patience > waited && now < known.patience_at + OVERLOAD_LASTS => {
+                (known.patience, known.patience_at)
+            }
+            _ => (waited, now),
+        };
+        self.give_ups = Some(GiveUps {
+            latest_at: now,
+            patience,
+            patience_at,
+        });
+        let ended_at = self.spell.map(|spell| spell.ended_at);
+        // One who was passed over during a spell says nothing of the usual order.
+        if ended_at.is_some_and(|end| end.is_none_or(|end| now < end + waited)) {
+            return;
+        }
+        self.strain += GIVE_UP_WEIGHT;
+        if self.strain >= OVERLOAD_STRAIN {
+            let is_recent =
+                |_: &Spell| ended_at.flatten() > Some(now.saturating_sub(OVERLOAD_REMEMBERED));
+            let length = (self.spell.filter(is_recent)).map_or(1, |last| 4 * last.length);
+            self.spell = Some(Spell {
+                since: now,
+                length: length.min(LONGEST_SPELL),
+                served: 0,
+                ended_at: None,
+            });
+        }
+    }
+
+    /// Notes a caller who is served, leaving `waiting` in the line, whose calls take about `work` each.
+    /// If that ends a spell, it returns the longest that a caller can have waited and still be in time.
+    pub fn note_served(&mut self, waiting: usize, work: Millis, now: Millis) -> Option<Millis> {
+        self.strain = self.strain.saturating_sub(1);
+        let patience = self.give_ups.filter(|_| self.is_overloaded(now))?.patience;
+        let spell = self.spell.as_mut()?;
+        spell.served += 1;
+        let lasted = now.saturating_sub(spell.since);
+        let wait_in_order = waiting as u64 * lasted / spell.served;
+        let is_due = lasted >= OVERLOAD_LASTS.max(patience) * spell.length;
+        (is_due && wait_in_order + work < patience - patience / 10).then(|| {
+            self.end_spell(now);
+            wait_in_order.max((patience - patience / 10).saturating_sub(2 * work))
+        })
+    }
+
+    fn end_spell(&mut self, at: Millis) {
+        if let Some(spell) = &mut self.spell {
+            spell.ended_at.get_or_insert(at);
+            self.strain = 0;
+        }
+    }
+
+    fn has_recent_give_ups(&self, now: Millis) -> bool {
+        (self.give_ups).is_some_and(|it| now < it.latest_at + OVERLOAD_LASTS.max(it.patience))
+    }
+
+    pub fn is_overloaded(&self, now: Millis) -> bool {
+        self.spell.is_some_and(|spell| spell.ended_at.is_none()) && self.has_recent_give_ups(now)
+    }
+
+    /// Whether a caller has stayed so much longer than those who give up that it is to be served next.
+    pub fn is_patient(&self, since: Millis, now: Millis) -> bool {
+        (self.give_ups).is_some_and(|it| now > since + it.patience + it.patience / 4)
+    }
+
+    /// Whether a caller has just given up after a long wait.
+    pub fn is_losing_callers(&self, now: Millis) -> bool {
+        (self.give_ups)
+            .is_some_and(|it| it.patience >= LONG_QUEUE_WAIT && now <= it.latest_at + TICK)
+    }
+}
