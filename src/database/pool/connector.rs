@@ -211,6 +211,7 @@ impl<C: Connection> Connector<C> {
         let Some(server) = C::DIALECT.and_then(|dialect| dialect.server.as_ref()) else {
             return Ok(Identity::default());
         };
+        let asked_at = self.vitals.now();
         let identity = match connection
             .ask(&(server.identify)(may_mark))
             .await
@@ -223,7 +224,7 @@ impl<C: Connection> Connector<C> {
         };
         self.vitals.answered.note(self.vitals.now());
         if let Some(server) = &identity.server {
-            lock(&self.servers).note_login(server, self.vitals.now());
+            lock(&self.servers).note_login(server, asked_at, self.vitals.now());
         }
         self.examine_pooler_once(identity.is_behind_pooler).await;
         Ok(identity)

@@ -262,7 +262,7 @@ impl<C: Connection> Pool<C> {
         let lost = self.update(now, |state, _| {
             let mut servers = lock(&self.connector.servers);
             if is_new_login {
-                servers.note_login(&lookup.sessions.server, now);
+                servers.note_login(&lookup.sessions.server, lookup.asked_at, now);
             }
             let is_waiting = |busy: &Busy| {
                 busy.waiting_since()

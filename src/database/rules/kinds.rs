@@ -39,10 +39,12 @@ pub enum Kind {
 impl Kind {
     /// Numbers and quoted strings are left out, so that inlined values make no new kinds.
     pub fn of_statement(sql: &str) -> Self {
-        let (mut hash, mut is_quoted) = (0_u64, false);
+        let (mut hash, mut is_quoted, mut is_in_name) = (0_u64, false, false);
         for &byte in sql.as_bytes().iter().take(MAX_HASHED_BYTES) {
             is_quoted ^= byte == b'\'';
-            if !is_quoted && !byte.is_ascii_digit() {
+            is_in_name =
+                byte.is_ascii_alphabetic() || byte == b'_' || (is_in_name && byte.is_ascii_digit());
+            if !is_quoted && (is_in_name || !byte.is_ascii_digit()) {
                 hash = hash.wrapping_mul(31).wrapping_add(byte.into());
             }
         }
@@ -81,6 +83,8 @@ struct Record {
     proofs: u64,
     /// When the youngest lease that has succeeded began.
     succeeded_since: Millis,
+    /// When the youngest lease that has been overdue began.
+    overdue_since: Millis,
 }
 
 impl Record {
@@ -200,9 +204,13 @@ impl Kinds {
         let reserve = if size < 3 { 0 } else { (size + 2) / 5 };
         let record = self.records.get(&kind);
         // A stuck call site may have healthy work too, and a statement quick calls or other rows. They
-        // get one of the reserved connections.
-        let may_be_mixed = matches!(kind, Kind::Site(_)) || self.sight(kind) != Sight::Blocked;
-        let shared = usize::from(may_be_mixed && reserve > 1);
+        // get one of the reserved connections to show it, and then all but the last.
+        let shared = if self.is_mixed(kind) {
+            reserve.saturating_sub(1)
+        } else {
+            let may_be_mixed = matches!(kind, Kind::Site(_)) || self.sight(kind) != Sight::Blocked;
+            usize::from(may_be_mixed && reserve > 1)
+        };
         // Whatever holds up one lease of a kind is likely to hold up its younger ones.
         let younger = record
             .filter(|record| record.overdue > 0 && kind != Kind::New)
@@ -230,12 +238,18 @@ impl Kinds {
     }
 
     /// How long the present leases are expected to last.
-    pub fn mean_lease(&self) -> Millis {
+    fn mean_lease(&self) -> Millis {
         self.expected / self.leases.max(1) as Millis
     }
 
     pub fn leases(&self) -> usize {
         self.leases
+    }
+
+    /// Whether it has served a call that came after all of its stuck ones.
+    pub fn is_mixed(&self, kind: Kind) -> bool {
+        let record = self.records.get(&kind);
+        record.is_some_and(|it| it.overdue > 0 && it.succeeded_since > it.overdue_since)
     }
 
     pub fn sight(&self, kind: Kind) -> Sight {
@@ -307,6 +321,7 @@ impl Kinds {
     fn mark_overdue(&mut self, claim: &mut Claim, sight: Option<Sight>) {
         let record = self.uncount(claim);
         record.overdue += 1;
+        record.overdue_since = record.overdue_since.max(claim.since);
         record.working += usize::from(sight == Some(Sight::Working));
         record.contended += usize::from(sight == Some(Sight::Contended));
         self.stuck += 1;
@@ -462,6 +477,22 @@ mod tests {
     }
 
     #[test]
+    fn a_stuck_kind_that_serves_other_calls_may_use_all_but_the_last_connection() {
+        let mut kinds = with_other_in_use();
+        let mut stuck = Vec::from_iter((0..16).map(|_| kinds.claim(LOCKED, 1)));
+        (stuck.iter_mut()).for_each(|it| kinds.review(it, Some(1), Some(Sight::Contended), 500));
+        let trial = kinds.claim(LOCKED, 500);
+        assert!(!kinds.admits(LOCKED, 20, 500));
+        kinds.release(&trial, true, 510);
+        let take = |_| {
+            kinds
+                .admits(LOCKED, 20, 510)
+                .then(|| kinds.claim(LOCKED, 510))
+        };
+        assert_eq!((0..4).map_while(take).count(), 3);
+    }
+
+    #[test]
     fn a_statement_s_own_first_call_is_no_other_kind() {
         assert_eq!(pile_up(&mut Kinds::default(), || LOCKED).len(), 10);
     }
@@ -483,6 +514,6 @@ mod tests {
             of("SELECT 1 FROM t WHERE a = 'x'"),
             of("SELECT 22 FROM t WHERE a = 'yy'")
         );
-        assert_ne!(of("SELECT 1 FROM t"), of("SELECT 1 FROM u"));
+        assert_ne!(of("SELECT 1 FROM t_1"), of("SELECT 1 FROM t_2"));
     }
 }

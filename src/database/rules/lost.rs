@@ -23,15 +23,18 @@ const MOST_SERVERS: usize = 64;
 pub struct Servers {
     /// The latest is last.
     seen: Vec<ServerId>,
+    changed_at: Millis,
     moved_at: Option<Millis>,
     alternated_at: Option<Millis>,
 }
 
 impl Servers {
-    pub fn note_login(&mut self, server: &ServerId, now: Millis) {
-        if self.seen.last() == Some(server) {
+    pub fn note_login(&mut self, server: &ServerId, asked_at: Millis, now: Millis) {
+        // An answer that was held up says nothing of where logins go now.
+        if self.seen.last() == Some(server) || asked_at < self.changed_at {
             return;
         }
+        self.changed_at = now;
         if (self.seen.last()).is_some_and(|last| last.address != server.address) {
             self.moved_at = Some(now);
         }

@@ -60,15 +60,19 @@ impl Order {
             patience,
             patience_at,
         });
-        let ended_at = self.spell.map(|spell| spell.ended_at);
-        // One who was passed over during a spell says nothing of the usual order.
-        if ended_at.is_some_and(|end| end.is_none_or(|end| now < end + waited)) {
+    }
+
+    /// Notes that one who gave up had not been passed over, so that the usual order has failed it.
+    pub fn note_strain(&mut self, now: Millis) {
+        if self.is_overloaded(now) {
             return;
         }
         self.strain += GIVE_UP_WEIGHT;
         if self.strain >= OVERLOAD_STRAIN {
-            let is_recent =
-                |_: &Spell| ended_at.flatten() > Some(now.saturating_sub(OVERLOAD_REMEMBERED));
+            let is_recent = |last: &Spell| {
+                last.ended_at
+                    .is_some_and(|at| now < at + OVERLOAD_REMEMBERED)
+            };
             let length = (self.spell.filter(is_recent)).map_or(1, |last| 4 * last.length);
             self.spell = Some(Spell {
                 since: now,
@@ -79,19 +83,21 @@ impl Order {
         }
     }
 
-    /// Notes a caller who is served, leaving `waiting` in the line, whose calls take about `work` each.
+    /// Notes a caller who is served, leaving `waiting` in the line, of a pool of `size`.
     /// If that ends a spell, it returns the longest that a caller can have waited and still be in time.
-    pub fn note_served(&mut self, waiting: usize, work: Millis, now: Millis) -> Option<Millis> {
+    pub fn note_served(&mut self, waiting: usize, size: usize, now: Millis) -> Option<Millis> {
         self.strain = self.strain.saturating_sub(1);
         let patience = self.give_ups.filter(|_| self.is_overloaded(now))?.patience;
         let spell = self.spell.as_mut()?;
         spell.served += 1;
         let lasted = now.saturating_sub(spell.since);
         let wait_in_order = waiting as u64 * lasted / spell.served;
+        let work = size as u64 * lasted / spell.served;
         let is_due = lasted >= OVERLOAD_LASTS.max(patience) * spell.length;
-        (is_due && wait_in_order + work < patience - patience / 10).then(|| {
+        let longest_wait = (patience - patience / 20).saturating_sub(2 * work);
+        (is_due && wait_in_order < longest_wait).then(|| {
             self.end_spell(now);
-            wait_in_order.max((patience - patience / 10).saturating_sub(2 * work))
+            longest_wait
         })
     }
 

@@ -82,10 +82,18 @@ impl<W> Line<W> {
         }
     }
 
-    fn note_served(&mut self, work: Millis, now: Millis) {
-        if let Some(longest) = self.order.note_served(self.waiters.len(), work, now) {
-            let in_time = (self.waiters.iter()).find(|(_, waiter)| now <= waiter.since + longest);
-            self.resumes_at = in_time.map_or(0, |(&ticket, _)| ticket);
+    /// `ticket` is that of a caller who was still waiting.
+    fn note_give_up(&mut self, ticket: Option<Ticket>, waited: Millis, now: Millis) {
+        self.order.note_give_up(waited, now);
+        if ticket.is_none_or(|ticket| ticket >= self.resumes_at) {
+            self.order.note_strain(now);
+        }
+    }
+
+    fn note_served(&mut self, size: usize, now: Millis) {
+        if let Some(longest) = self.order.note_served(self.waiters.len(), size, now) {
+            let late = (self.waiters.iter()).take_while(|(_, waiter)| now > waiter.since + longest);
+            self.resumes_at = late.last().map_or(0, |(&ticket, _)| ticket + 1);
         }
     }
 }
@@ -193,8 +201,7 @@ impl<W> Queue<W> {
     pub fn give_up(&mut self, ticket: Ticket, now: Millis) -> Option<W> {
         self.lines.iter_mut().find_map(|line| {
             let waiter = line.waiters.remove(&ticket)?;
-            line.order
-                .note_give_up(now.saturating_sub(waiter.since), now);
+            line.note_give_up(Some(ticket), now.saturating_sub(waiter.since), now);
             self.len -= 1;
             Some(waiter.reply)
         })
@@ -203,7 +210,7 @@ impl<W> Queue<W> {
     /// Notes a caller who left during its statement, having spent most of its time in the queue.
     pub fn note_late_give_up(&mut self, patience: Millis, now: Millis) {
         for line in self.lines.iter_mut().filter(|line| !line.is_held()) {
-            line.order.note_give_up(patience, now);
+            line.note_give_up(None, patience, now);
         }
     }
 
@@ -228,7 +235,9 @@ impl<W> Queue<W> {
         // them at once. Holding them costs them nothing only if they would wait for the same lock.
         let is_pile_up = self.len + self.kinds.leases() > self.size;
         let limit = || match self.kinds.sight(kind) {
-            _ if self.has_idle_holder || kind == Kind::New => Some(HELD_TO_SEE),
+            _ if self.has_idle_holder || kind == Kind::New || self.kinds.is_mixed(kind) => {
+                Some(HELD_TO_SEE)
+            }
             Sight::Idle | Sight::Working => Some(HELD_TO_SEE),
             Sight::Contended => Some(HELD_BEHIND_ROWS),
             Sight::Blocked => None,
@@ -266,18 +275,17 @@ impl<W> Queue<W> {
             let line = &mut self.lines[index];
             let waited = now.saturating_sub(waiter.since);
             let left = deadline.map_or(Millis::MAX, |deadline| deadline.saturating_sub(now));
-            // Only in overload is a call that may just finish worth less than the next one.
-            let needs = |least: Millis| match line.order.is_overloaded(now) {
-                true => 2 * least + 1,
-                false if is_open_ended => 0,
-                false => least + least / 8 + 1,
+            let needs = || {
+                self.kinds
+                    .quickest(kind)
+                    .map_or(0, |least| least + least / 8 + 1)
             };
             // One who has waited for less than it has left is always sent, so no estimate can latch.
-            if left < waited && left <= self.kinds.quickest(kind).map_or(0, needs) {
-                line.order.note_give_up(waited + left, now);
+            if !is_open_ended && left < waited && left <= needs() {
+                line.note_give_up(Some(ticket), waited + left, now);
                 return Some(Turn::Shed(waiter.reply));
             }
-            line.note_served(self.kinds.mean_lease(), now);
+            line.note_served(self.size, now);
             if is_background {
                 self.background_served_at = now;
             }
