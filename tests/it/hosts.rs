@@ -48,6 +48,35 @@ async fn a_primary_that_was_superseded_gets_no_writes_when_it_returns() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_promotion_that_is_undone_is_forgotten() {
+    let primary = Server::postgres();
+    let rig = Rig::on(kinds::postgres, Some(&primary)).await;
+    let (drilled, rebuilt) = (
+        Server::standby_of(primary.port),
+        Server::standby_of(primary.port),
+    );
+    drilled.psql("SELECT pg_promote()");
+    let address = drilled.proxy();
+    let builder = GuardedPool::<Postgres>::builder(rig.direct_url());
+    let db = builder.failover(rig.url_at(address.port)).build().unwrap();
+    let port = async || {
+        let (query, hasty) = (
+            sqlx::query_scalar("SELECT inet_server_port()"),
+            db.deadline(ms(1_500)),
+        );
+        query
+            .fetch_one(&hasty)
+            .await
+            .ok()
+            .map(|port: i32| port as u16)
+    };
+    eventually("it has moved", async || port().await == Some(drilled.port)).await;
+    address.switch(rebuilt.port);
+    address.reset();
+    eventually("it is back", async || port().await == Some(primary.port)).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_mariadb_replica_gets_no_writes_while_the_primary_is_away() {
     let (mut primary, replica) = std::thread::scope(|scope| {
         let replica = scope.spawn(Server::mysql);

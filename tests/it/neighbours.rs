@@ -58,11 +58,43 @@ async fn a_refused_login_is_tried_again_for_callers_and_seldom_otherwise() {
     pause(2_500).await;
     rig.proxy().forget_accepted();
     pause(4_000).await;
-    assert!(rig.proxy().accepted().len() <= 1);
+    assert!(rig.proxy().accepted().is_empty());
     create("created_late");
     db.statement("SELECT 1").await.unwrap();
 
     let db = open("created_at_once").await;
     create("created_at_once");
     db.statement("SELECT 1").await.unwrap();
+}
+
+#[tokio::test]
+async fn a_password_that_has_changed_is_not_tried_again_and_again() {
+    let rig = Rig::alone(kinds::postgres).await;
+    let db = rig.db();
+    db.statement("SELECT 1").await.unwrap();
+    rig.server()
+        .psql(&format!("ALTER ROLE {USER} PASSWORD 'new'"));
+    rig.proxy().forget_accepted();
+    let calls = [rig.sleep(5.0), "SELECT 1".to_owned()].map(|sql| db.statement(sql));
+    assert_all_served(&join_all(calls).await);
+    let logins = rig.proxy().accepted().len();
+    assert!(logins <= 3 && db.opened() == 0, "{logins}");
+}
+
+#[tokio::test]
+async fn a_wrapped_pool_that_other_code_fills_is_not_taken_for_empty() {
+    let rig = Rig::alone(kinds::postgres).await;
+    let options = sqlx::postgres::PgPoolOptions::new().max_connections(2);
+    let pool = options.connect(&rig.url()).await.unwrap();
+    let held = join_all((0..2).map(|_| pool.acquire())).await;
+    rig.server()
+        .psql(&format!("ALTER ROLE {USER} CONNECTION LIMIT 2"));
+    let breaker = DatabaseCircuitBreaker::new("shared", unhurried(Config::for_database())).unwrap();
+    let db = breaker.wrap(pool);
+    let calls = join_all((0..4).map(|_| sqlx::query("SELECT 1").execute(&db)));
+    let (replies, ()) = tokio::join!(calls, async {
+        pause(4_000).await;
+        drop(held);
+    });
+    assert!(replies.iter().all(Result::is_ok), "{replies:?}");
 }

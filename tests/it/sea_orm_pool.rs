@@ -216,8 +216,30 @@ async fn levels_that_end_out_of_order_commit_nothing(kind: Kind) {
     assert_eq!(sum(&rig).await, 0);
 }
 
+async fn levels_side_by_side_commit_all_or_nothing(kind: Kind) {
+    async fn overlap(db: &impl Orm, second_commits: bool) -> Result<(), DbErr> {
+        let outer = db.begin().await?;
+        let (first, second) = (outer.begin().await?, outer.begin().await?);
+        insert(&first, 1).await?;
+        insert(&second, 10).await?;
+        first.commit().await?;
+        match second_commits {
+            true => second.commit().await?,
+            false => second.rollback().await?,
+        }
+        outer.commit().await
+    }
+    let rig = Rig::new(kind).await;
+    overlap(&control(&rig).await, true).await.unwrap();
+    guarded!(rig, calm(), |db| {
+        overlap(&db, true).await.unwrap();
+        overlap(&db, false).await.unwrap_err();
+    });
+    assert_eq!(sum(&rig).await, 22);
+}
+
 on_each!([postgres, postgres_sqlx, mysql, sqlite]:
-    results_and_errors_are_those_of_sea_orm, levels_that_end_out_of_order_commit_nothing);
+    levels_side_by_side_commit_all_or_nothing, results_and_errors_are_those_of_sea_orm, levels_that_end_out_of_order_commit_nothing);
 
 #[tokio::test]
 async fn a_swallowed_error_fails_the_commit_that_sea_orm_calls_a_success() {

@@ -214,3 +214,28 @@ async fn a_health_check_ahead_of_the_first_call_does_not_keep_the_file_from_bein
     pause(500).await;
     db.execute("CREATE TABLE t (n)").await.unwrap();
 }
+
+on_each!([sqlite, sqlite_sqlx]: a_file_that_is_moved_away_and_back_keeps_its_rows);
+
+async fn a_file_that_is_moved_away_and_back_keeps_its_rows(kind: Kind) {
+    let dir = tempfile::tempdir().unwrap();
+    let (path, away) = (dir.path().join("data"), dir.path().join("away"));
+    let db = Db::open(
+        kind,
+        &format!("sqlite://{}?mode=rwc", path.display()),
+        1,
+        brisk(),
+    );
+    let set_up = [
+        "PRAGMA journal_mode = WAL",
+        "CREATE TABLE t AS SELECT 7 AS n",
+    ];
+    db.run(How::Execute, set_up).await.unwrap();
+    std::fs::rename(&path, &away).unwrap();
+    for _ in 0..3 {
+        db.execute("SELECT n FROM t").await.unwrap_err();
+    }
+    std::fs::rename(&away, &path).unwrap();
+    db.recovers().await;
+    assert_eq!(db.number("SELECT n FROM t").await, 7);
+}

@@ -313,3 +313,18 @@ async fn a_wrong_number_of_parameters_is_reported_at_once(kind: Kind) {
     ));
     assert_eq!((count(&rig).await, db.breaker.metrics().failures), (0, 0));
 }
+
+on_each!(postgres: a_failed_link_to_another_server_is_not_a_lost_connection);
+
+async fn a_failed_link_to_another_server_is_not_a_lost_connection(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let fail = Step::Try(Box::new(
+        "DO $$ BEGIN RAISE connection_failure; END $$".into(),
+    ));
+    for db in [rig.bare(), rig.db()] {
+        db.run(How::Execute, [fail.clone(), INSERT.into()])
+            .await
+            .unwrap();
+    }
+    assert_eq!(count(&rig).await, 2);
+}

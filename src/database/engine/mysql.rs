@@ -335,9 +335,8 @@ pub fn fault(number: u16) -> FaultKind {
 pub fn refusal(number: u16) -> CauseKind {
     match number {
         1040 | 1203 | 1226 => CauseKind::TooManyConnections,
-        1044 | 1045 | 1049 | 1129 | 1130 | 1698 | 1820 | 1862 | 3118 | 3159 | 3955 | 4151 => {
-            CauseKind::LoginRejected
-        }
+        1044 | 1045 | 1049 | 1129 | 1130 | 1698 | 1820 | 1862 | 3118 | 3159 | 3955 | 4150
+        | 4151 => CauseKind::LoginRejected,
         1047 | 1053 | 3032 => CauseKind::NotAccepting,
         // The driver's own first statement sets the character set, collation, time zone and SQL mode.
         1064 | 1115 | 1193 | 1231 | 1253 | 1273 | 1298 => CauseKind::Misconfigured,

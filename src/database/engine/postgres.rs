@@ -115,7 +115,9 @@ pub const DIALECT: Dialect = Dialect {
             "SELECT pg_is_in_recovery(), \
              (SELECT reset_val FROM pg_settings WHERE name = 'default_transaction_read_only'), \
              date_part('epoch', pg_postmaster_start_time()), system_identifier, \
-             CASE WHEN NOT pg_is_in_recovery() THEN left(pg_walfile_name(pg_current_wal_lsn()), 8) END \
+             CASE WHEN NOT pg_is_in_recovery() THEN left(pg_walfile_name(pg_current_wal_lsn()), 8) \
+             ELSE (SELECT to_hex(greatest(timeline_id, min_recovery_end_timeline)) \
+             FROM pg_control_checkpoint(), pg_control_recovery()) END \
              FROM pg_control_system()",
             "SELECT pg_is_in_recovery(), current_setting('default_transaction_read_only'), '', '', ''",
         ],
@@ -234,9 +236,12 @@ fn read_role(rows: &Rows) -> Option<Role> {
     })
 }
 
-/// Says what an error with this SQLSTATE means on an open connection.
-pub fn fault(sqlstate: &str, is_fatal: bool) -> FaultKind {
+/// Says what an error with this SQLSTATE means on an open connection. `has_routine` if it names the
+/// routine that raised it, as the server's own errors do and a proxy's do not.
+pub fn fault(sqlstate: &str, is_fatal: bool, has_routine: bool) -> FaultKind {
     match (sqlstate, is_fatal) {
+        // It is the server's link to another, as with dblink or a foreign table.
+        ("08000" | "08003" | "08006", false) if has_routine => FaultKind::Answered,
         ("25P03" | "25P04" | "57P05" | "40001", true) => FaultKind::SessionEnded,
         // A proxy may report its lost server as a plain error. 08P01 is also a wrong parameter count.
         (_, true) | ("08000" | "08003" | "08006" | "08007" | "40003", _) => FaultKind::Lost,

@@ -145,6 +145,22 @@ impl<C: Connection> Connector<C> {
                 .is_some_and(|file| file.has_moved())
     }
 
+    fn require_file(&self) -> Result<(), Cause> {
+        match is_local::<C>()
+            && self
+                .file
+                .load()
+                .as_ref()
+                .is_some_and(|file| file.has_left_its_log())
+        {
+            true => Err(Cause::new(
+                CauseKind::Unreachable,
+                "the database file has gone; put it back, or delete its -wal file to start anew",
+            )),
+            false => Ok(()),
+        }
+    }
+
     /// Makes a connection for this crate's own pool, from a probe's login if there is one.
     pub(super) async fn open(
         self: &Arc<Self>,
@@ -152,6 +168,7 @@ impl<C: Connection> Connector<C> {
         limits: Limits,
     ) -> Result<Box<Pooled<C>>, Cause> {
         let (vitals, epoch) = (&self.vitals, self.vitals.epoch());
+        self.require_file()?;
         let mut connection = match login {
             Some(connection) => connection,
             None => self.log_in(Purpose::Calls).await?,
@@ -250,6 +267,7 @@ impl<C: Connection> Connector<C> {
     /// Takes a connection from the backend's own pool.
     pub(super) async fn borrow(self: &Arc<Self>, must_check: bool) -> Result<Box<Pooled<C>>, Miss> {
         let (vitals, epoch) = (&self.vitals, self.vitals.epoch());
+        self.require_file().map_err(Miss::Login)?;
         let mut connection = self.backend.get().await.map_err(Miss::Login)?;
         self.require_autocommit(&mut connection)
             .await

@@ -3,7 +3,7 @@
 
 use std::{
     path::{Path, PathBuf},
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
 };
 
 #[derive(Debug)]
@@ -11,6 +11,7 @@ pub struct DatabaseFile {
     path: PathBuf,
     /// Zero while there is no file.
     identity: AtomicU64,
+    has_gone: AtomicBool,
 }
 
 impl DatabaseFile {
@@ -19,6 +20,7 @@ impl DatabaseFile {
         let path = std::path::absolute(path).unwrap_or_default();
         Self {
             identity: identity(&path).unwrap_or(0).into(),
+            has_gone: false.into(),
             path,
         }
     }
@@ -31,7 +33,19 @@ impl DatabaseFile {
             return false;
         };
         let before = self.identity.swap(identity, Relaxed);
+        self.has_gone.store(identity == 0, Relaxed);
         before != 0 && before != identity
+    }
+
+    /// Whether the file has gone and left its write-ahead log behind. That holds committed work, which
+    /// the file needs if it comes back, and SQLite would delete it on creating a new database.
+    pub fn has_left_its_log(&self) -> bool {
+        let has_log = || {
+            let mut log = self.path.clone().into_os_string();
+            log.push("-wal");
+            std::fs::metadata(log).is_ok_and(|log| log.len() > 0)
+        };
+        self.has_gone.load(Relaxed) && !self.path.exists() && has_log()
     }
 }
 

@@ -42,7 +42,8 @@ impl<C: Connection> Pool<C> {
     pub fn note_new_options(&self) {
         self.connector.reset_hosts();
         self.connector.revision.fetch_add(1, SeqCst);
-        lock(&self.state).login_failure = None;
+        let mut state = lock(&self.state);
+        (state.login_failure, state.refused_at) = (None, None);
         self.vitals.bell.notify_one();
     }
 }

@@ -203,6 +203,7 @@ impl<C: Connection> Pool<C> {
                     Source::Lender {
                         way: Way::Check,
                         must_check: true,
+                        is_full: false,
                     },
                     now,
                     steps,

@@ -33,6 +33,7 @@ pub enum Source<C> {
     Lender {
         way: Way,
         must_check: bool,
+        is_full: bool,
     },
 }
 
@@ -123,7 +124,7 @@ impl<C: Connection> Drop for Report<C> {
                 (Some(opening), Some(Ok(mut pooled))) => {
                     if opening.way == Way::Login {
                         state.supply.note_login(opening.since, now);
-                        state.login_failure = None;
+                        (state.login_failure, state.refused_at) = (None, None);
                         // However short its life, a caller who is waiting now gets it.
                         pooled.expires = pooled.expires.max(now + 1);
                     }

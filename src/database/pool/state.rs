@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     caller::Caller,
-    cause::Cause,
+    cause::{Cause, CauseKind},
     circuit::{CircuitState, Millis, millis},
     database::{
         backend::{Connection, Limits, PoolStatus},
@@ -114,6 +114,8 @@ pub struct State<C: Connection> {
     pub errands: VecDeque<Errand>,
     /// Why the latest login failed, if it did.
     pub login_failure: Option<Cause>,
+    /// When the server last refused the user or the password, if it has taken no login since.
+    pub refused_at: Option<Millis>,
     pub trouble: Option<Trouble>,
     pub attention: Attention,
     pub used_at: Option<Millis>,
@@ -133,6 +135,7 @@ impl<C: Connection> State<C> {
             stranded: 0,
             errands: VecDeque::new(),
             login_failure: None,
+            refused_at: None,
             trouble: None,
             attention: Attention::default(),
             used_at: None,
@@ -167,7 +170,7 @@ impl<C: Connection> State<C> {
     pub fn connections(&self, lender: Option<PoolStatus>) -> usize {
         let known = self.held() + self.supply.count(Way::Check);
         lender.map_or(known, |lender| {
-            (known + lender.idle).max(lender.size.saturating_sub(self.supply.count(Way::Login)))
+            (known + lender.idle).max(lender.size.saturating_sub(self.supply.lender_logins()))
         })
     }
 
@@ -308,6 +311,8 @@ impl<C: Connection> State<C> {
             is_short && pool.vitals.breaker.circuit().state() == CircuitState::Closed;
         let (mut lendable, mut wakeup) = (self.lendable(lender), Wakeup::new(now));
         let demand = self.queue.demand(now);
+        // Each refusal may bring the account closer to being locked, so it takes a new caller to try again.
+        let may_log_in = self.refused_at < self.used_at || (self.held() == 0 && demand > 0);
         loop {
             let stock = Stock {
                 demand,
@@ -324,11 +329,13 @@ impl<C: Connection> State<C> {
             };
             let source = match (self.supply.next(stock, &mut wakeup), lender) {
                 (None, _) => break,
-                (Some(way), Some(_)) => {
+                (Some(Way::Login), _) if !may_log_in => break,
+                (Some(way), Some(lender)) => {
                     lendable = lendable.saturating_sub(1);
                     Source::Lender {
                         way,
                         must_check: false,
+                        is_full: lender.size >= lender.max_size,
                     }
                 }
                 (Some(Way::Check), None) => {
@@ -343,7 +350,8 @@ impl<C: Connection> State<C> {
 
     pub fn open(&mut self, source: Source<C>, now: Millis, steps: &mut Vec<Step<C>>) {
         let (handle, registration) = AbortHandle::new_pair();
-        let id = self.supply.start(source.way(), handle, now);
+        let is_queued = matches!(source, Source::Lender { is_full: true, .. });
+        let id = self.supply.start(source.way(), handle, is_queued, now);
         steps.push(Step::Open(Task {
             id,
             source,
@@ -429,7 +437,12 @@ impl<C: Connection> State<C> {
             self.refuse_all(&Refusal::Failed(cause.clone()), steps);
         }
         self.supply.note_failed_login(now);
+        let is_refused = cause.kind() == CauseKind::LoginRejected && !cause.is_from_hook;
+        self.refused_at = is_refused.then_some(now);
+        // A probe would only be refused too, and could not open the circuit.
+        if !(is_refused && self.held() > 0) {
+            pool.vitals.suspect();
+        }
         self.login_failure = Some(cause);
-        pool.vitals.suspect();
     }
 }

@@ -125,8 +125,6 @@ struct Doubt {
     failure: Option<Cause>,
     /// When that probe began.
     failed_since: Millis,
-    /// The next probe waits until then, unless someone asks for one.
-    rests_until: Millis,
     reach: Reach,
 }
 
@@ -148,6 +146,8 @@ pub struct Health {
     /// The latest probe passed, so the next need not wait.
     has_passed: bool,
     next_probe_at: Millis,
+    /// A login has been refused, so no probe logs in before this unless someone asks for one.
+    rests_until: Millis,
     abandoned_logins: u32,
     turned_at: Millis,
 }
@@ -195,17 +195,17 @@ impl Health {
         let mut has_failed = false;
         match event {
             Event::Tick => {}
-            Event::Suspicion => self.raise_doubt(now, evidence, now).rests_until = 0,
+            Event::Suspicion => {
+                self.rests_until = 0;
+                self.raise_doubt(now, evidence, now);
+            }
             Event::Probed(lane, result) => {
                 has_failed = self.note_probe(lane, result, evidence, now, &mut actions)
             }
             Event::LoginAbandoned => self.abandoned_logins += 1,
             Event::HostChanged => {
                 self.stop_both(&mut actions);
-                self.doubt
-                    .iter_mut()
-                    .for_each(|doubt| doubt.rests_until = 0);
-                (self.next_probe_at, self.abandoned_logins) = (now, 0);
+                (self.next_probe_at, self.abandoned_logins, self.rests_until) = (now, 0, 0);
             }
             Event::OptionsChanged => self.start_over(now, &mut actions),
         }
@@ -230,8 +230,9 @@ impl Health {
         }
         if let Some(doubt) = &mut self.doubt {
             (doubt.since, doubt.raised_at, self.next_probe_at) = (now, now, now);
-            (doubt.failure, doubt.reach, doubt.rests_until) = (None, Reach::Unknown, 0);
+            (doubt.failure, doubt.reach) = (None, Reach::Unknown);
         }
+        self.rests_until = 0;
     }
 
     fn heard_at(&self, evidence: &Evidence<'_>) -> Option<Millis> {
@@ -268,20 +269,21 @@ impl Health {
                 && heard_at.is_none_or(|at| since > at + ASLEEP_AFTER),
             failure: None,
             failed_since: now,
-            rests_until: 0,
             reach: Reach::Unknown,
         })
     }
 
     fn look_for_trouble(&mut self, evidence: &Evidence<'_>, wakeup: &mut Wakeup) {
         let now = wakeup.now;
-        if self.doubt.is_some() {
+        // With no probe to settle it, a doubt would end as silence.
+        let cannot_probe = !evidence.has_control && now < self.rests_until;
+        let is_closed = evidence
+            .circuit
+            .is_none_or(|circuit| circuit == CircuitState::Closed);
+        if self.doubt.is_some() || (cannot_probe && is_closed) {
             return;
         }
-        if evidence
-            .circuit
-            .is_some_and(|circuit| circuit != CircuitState::Closed)
-        {
+        if !is_closed {
             self.raise_doubt(now, evidence, now);
             self.next_probe_at = now + CONFIRMING_GAP;
         } else if let Some(&oldest) = evidence
@@ -325,6 +327,9 @@ impl Health {
             ProbeResult::Failed(cause) => cause,
         };
         actions.push(Action::Report(Err(cause.clone())));
+        if cause.kind() == CauseKind::LoginRejected && !cause.is_from_hook {
+            self.rests_until = now + REFUSED_LOGIN_GAP;
+        }
         // A server that is full or refuses the login is there, and keeps serving whom it has let in.
         // If it was the application that failed, the server has refused the last password or was not asked.
         let is_only_turned_away =
@@ -338,9 +343,6 @@ impl Health {
             return false;
         }
         let doubt = self.raise_doubt(began, evidence, now);
-        if cause.kind() == CauseKind::LoginRejected && doubt.reach == Reach::Down {
-            doubt.rests_until = now + REFUSED_LOGIN_GAP;
-        }
         (doubt.failure, doubt.failed_since) = (Some(cause), began);
         let is_early = now < doubt.since + SILENCE;
         self.next_probe_at = now
@@ -427,8 +429,7 @@ impl Health {
             _ if self.is_in_doubt()
                 && (evidence.circuit.is_some() || !evidence.waits.is_empty()) =>
             {
-                let rests_until = self.doubt.as_ref().map_or(0, |doubt| doubt.rests_until);
-                self.next_probe_at.max(rests_until)
+                self.next_probe_at
             }
             Need::Question(at) if self.has_passed => at,
             Need::Question(at) => at.max(self.next_probe_at),
@@ -454,8 +455,12 @@ impl Health {
             ),
             _ => return,
         };
-        if wakeup.has_reached(due) {
-            let uses_control = evidence.has_control && evidence.need != Need::Login;
+        let uses_control = evidence.has_control && evidence.need != Need::Login;
+        if wakeup.has_reached(if uses_control {
+            due
+        } else {
+            due.max(self.rests_until)
+        }) {
             let via = if uses_control {
                 Via::Control
             } else {

@@ -77,6 +77,8 @@ struct Host {
     asked_at: Option<Millis>,
     timeouts: u32,
     was_read_only: bool,
+    /// The timeline that it has led. It stands while the host is away.
+    led: Option<(String, u32)>,
     /// The pool has left it, and does not wait to hear from it.
     is_left: bool,
 }
@@ -99,8 +101,6 @@ pub struct Hosts {
     accepted: Option<Role>,
     /// When the pool first tried the present host, until it has accepted it.
     trying_since: Option<Millis>,
-    /// The latest timeline that has been seen of each cluster.
-    timelines: Vec<(String, u32)>,
     has_had_primary: bool,
 }
 
@@ -112,7 +112,6 @@ impl Hosts {
             target,
             accepted: None,
             trying_since: None,
-            timelines: Vec::new(),
             has_had_primary: false,
         }
     }
@@ -167,15 +166,16 @@ impl Hosts {
         if let Some(Reply::Role(role)) = &reply {
             host.is_left = false;
             host.was_read_only |= matches!(role.standing, Standing::ReadOnly | Standing::Replica);
-            if let Some((cluster, timeline)) = &role.timeline {
-                match self
-                    .timelines
-                    .iter_mut()
-                    .find(|(known, _)| known == cluster)
-                {
-                    Some((_, latest)) => *latest = *timeline.max(latest),
-                    None => self.timelines.push((cluster.clone(), *timeline)),
+            // A host that has been rebuilt as a standby of an earlier timeline has withdrawn its own.
+            let replaces = match (&host.led, &role.timeline) {
+                (_, None) => false,
+                (Some(led), Some(its)) if led.0 == its.0 => {
+                    (its.1 < led.1) == (role.standing == Standing::Replica)
                 }
+                _ => role.standing != Standing::Replica,
+            };
+            if replaces {
+                host.led.clone_from(&role.timeline);
             }
         }
         host.reply = Some((reply.unwrap_or(Reply::Unreachable), now));
@@ -183,8 +183,7 @@ impl Hosts {
 
     fn is_superseded(&self, role: &Role) -> bool {
         role.timeline.as_ref().is_some_and(|(cluster, timeline)| {
-            self.timelines
-                .iter()
+            (self.hosts.iter().flat_map(|host| &host.led))
                 .any(|(known, latest)| known == cluster && latest > timeline)
         })
     }
@@ -321,6 +320,17 @@ mod tests {
                     "{first:?} {second:?}"
                 );
             }
+        }
+    }
+
+    #[test]
+    fn a_promotion_stands_until_its_host_follows_the_earlier_timeline_again() {
+        let first = role(Standing::Primary, Some(1));
+        for (later, moves_back) in [(None, false), (Some(2), false), (Some(1), true)] {
+            let mut hosts = settled_on_first(&first, role(Standing::Primary, Some(2)));
+            assert!(hosts.reconsider(false, &mut Wakeup::new(1)));
+            hosts.note_reply(1, Some(Reply::Role(role(Standing::Replica, later))), 2);
+            assert_eq!(hosts.reconsider(false, &mut Wakeup::new(2)), moves_back);
         }
     }
 

@@ -24,6 +24,8 @@ pub struct Opening<H> {
     id: OpeningId,
     pub way: Way,
     pub since: Millis,
+    /// It was asked of a lender that was full, so it waits for a connection that other code holds.
+    pub is_queued: bool,
     /// A later login has succeeded, so this one has given up its slot.
     is_overtaken: bool,
     /// When a later login succeeded or, for a check, when a probe passed.
@@ -80,6 +82,13 @@ impl<H> Supply<H> {
     /// The openings of this sort that hold a slot.
     pub fn count(&self, way: Way) -> usize {
         self.counted(way).count()
+    }
+
+    /// The logins that a lender may count among its connections.
+    pub fn lender_logins(&self) -> usize {
+        self.counted(Way::Login)
+            .filter(|login| !login.is_queued)
+            .count()
     }
 
     fn counted(&self, way: Way) -> impl Iterator<Item = &Opening<H>> {
@@ -146,12 +155,13 @@ impl<H> Supply<H> {
             .then_some(Way::Login)
     }
 
-    pub fn start(&mut self, way: Way, handle: H, now: Millis) -> OpeningId {
+    pub fn start(&mut self, way: Way, handle: H, is_queued: bool, now: Millis) -> OpeningId {
         self.ids += 1;
         self.openings.push(Opening {
             id: self.ids,
             way,
             since: now,
+            is_queued,
             is_overtaken: false,
             passed_at: None,
             handle,

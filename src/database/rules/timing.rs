@@ -46,7 +46,7 @@ pub const TRIAL_WAIT: Duration = Duration::from_secs(1);
 pub const MONITOR_STALLED: Millis = 500;
 /// The pause between probes while the login is refused and nobody calls. Each could bring the
 /// account closer to being locked.
-pub const REFUSED_LOGIN_GAP: Millis = 5_000;
+pub const REFUSED_LOGIN_GAP: Millis = 30_000;
 /// A refused login is reason to reject callers for this long. After that they wait for another.
 pub const REFUSAL_LASTS: Millis = 600;
 /// The longest that a caller waits for a probe, when the last one is out of date.

@@ -43,7 +43,7 @@ fn starts_with_any(text: &str, starts: &[&str]) -> bool {
 
 pub fn fault(error: &Error) -> FaultKind {
     match (error, sqlstate(error)) {
-        (_, Some(code)) => postgres_fault(&code, FATAL.contains(&code.as_str())),
+        (_, Some(code)) => postgres_fault(&code, FATAL.contains(&code.as_str()), false),
         (Error::DatabaseError(_, details), None)
             if !starts_with_any(details.message(), &HARMLESS) =>
         {

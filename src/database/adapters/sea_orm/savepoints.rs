@@ -14,10 +14,32 @@ impl Level {
     }
 }
 
+/// A level whose savepoint is on the server.
+#[derive(Debug)]
+struct Entry {
+    level: Level,
+    parent: Option<Level>,
+    /// It waits to be released until the levels that were begun after it have ended.
+    is_committed: bool,
+    /// A level beside it has run a statement since, which a rollback would undo too.
+    covers_others: bool,
+}
+
+impl Entry {
+    fn new(level: Level, parent: Option<Level>) -> Self {
+        Self {
+            level,
+            parent,
+            is_committed: false,
+            covers_others: false,
+        }
+    }
+}
+
 #[derive(Debug)]
 pub struct Savepoints {
-    /// Outermost first. Each has a live handle, which is what limits them.
-    open: Vec<Level>,
+    /// Oldest first.
+    open: Vec<Entry>,
     /// The outermost level that was given up and is not yet rolled back on the server.
     to_undo: Option<Level>,
     latest: Level,
@@ -26,7 +48,7 @@ pub struct Savepoints {
 impl Savepoints {
     pub fn new() -> Self {
         Self {
-            open: vec![Level::OUTERMOST],
+            open: vec![Entry::new(Level::OUTERMOST, None)],
             to_undo: None,
             latest: Level::OUTERMOST,
         }
@@ -38,28 +60,66 @@ impl Savepoints {
     }
 
     /// Notes that the server has set the level's savepoint.
-    pub fn enter(&mut self, level: Level) {
-        self.open.push(level);
+    pub fn enter(&mut self, level: Level, parent: Level) {
+        self.open.push(Entry::new(level, Some(parent)));
     }
 
-    pub fn is_open(&self, level: Level) -> bool {
-        self.open.contains(&level)
+    fn position(&self, level: Level) -> Option<usize> {
+        (self.open.iter()).rposition(|entry| entry.level == level && !entry.is_committed)
     }
 
-    pub fn is_innermost(&self, level: Level) -> bool {
-        self.open.last() == Some(&level)
+    /// Notes a statement at this level, and says whether the level is still open.
+    pub fn use_level(&mut self, level: Level) -> bool {
+        let Some(index) = self.position(level) else {
+            return false;
+        };
+        let (earlier, later) = self.open.split_at_mut(index + 1);
+        let mut ancestor = Some(level);
+        for entry in earlier.iter_mut().rev() {
+            match ancestor == Some(entry.level) {
+                true => ancestor = entry.parent,
+                false => entry.covers_others = true,
+            }
+        }
+        let mut family = vec![level];
+        for entry in later {
+            match entry.parent.is_some_and(|parent| family.contains(&parent)) {
+                true => family.push(entry.level),
+                false => entry.covers_others = true,
+            }
+        }
+        true
     }
 
-    /// Ends the level and those inside it, and says whether it was open.
-    pub fn leave(&mut self, level: Level) -> bool {
-        let index = self.open.iter().position(|&open| open == level);
-        index.map(|index| self.open.truncate(index)).is_some()
+    pub fn has_open_child(&self, level: Level) -> bool {
+        (self.open.iter()).any(|entry| entry.parent == Some(level) && !entry.is_committed)
     }
 
-    /// The same, and its work is to be rolled back ahead of the next statement.
+    /// The savepoint that committing this level releases, unless a later level is still open.
+    pub fn to_release(&self, level: Level) -> Option<Level> {
+        let has_ended = |entry: &&Entry| entry.is_committed || entry.level == level;
+        let ended = self.open.iter().rev().take_while(has_ended);
+        ended.last().map(|entry| entry.level)
+    }
+
+    pub fn note_committed(&mut self, level: Level) {
+        if let Some(index) = self.position(level) {
+            self.open[index].is_committed = true;
+        }
+        while self.open.pop_if(|entry| entry.is_committed).is_some() {}
+    }
+
+    /// Ends the level and those after it, and has their work rolled back ahead of the next statement.
+    /// If that would take a part of another level's work with it, the whole transaction goes.
     pub fn give_up(&mut self, level: Level) {
-        if self.leave(level) {
-            self.to_undo = Some(level);
+        if let Some(index) = self.position(level) {
+            let index = if self.open[index].covers_others {
+                0
+            } else {
+                index
+            };
+            self.to_undo = Some(self.open[index].level);
+            self.open.truncate(index);
         }
     }
 

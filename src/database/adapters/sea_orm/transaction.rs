@@ -106,18 +106,17 @@ impl<DB: SeaOrmEngine> SeaOrmTransaction<DB> {
     /// it is still open.
     pub async fn commit(self) -> Result<(), DbErr> {
         let mut connection = self.connection().await?;
-        if !self.savepoints().is_innermost(self.level) {
+        if self.savepoints().has_open_child(self.level) {
             return Err(misuse(
                 "a nested transaction is still open, so this one is rolled back",
             ));
         }
         if self.level != Level::OUTERMOST {
-            control(
-                &mut connection,
-                format!("RELEASE {}", self.level.savepoint()),
-            )
-            .await?;
-            self.savepoints().leave(self.level);
+            let oldest = self.savepoints().to_release(self.level);
+            if let Some(oldest) = oldest {
+                control(&mut connection, format!("RELEASE {}", oldest.savepoint())).await?;
+            }
+            self.savepoints().note_committed(self.level);
             return Ok(());
         }
         drop(connection);
@@ -176,7 +175,7 @@ impl<DB: SeaOrmEngine> SeaOrmTransaction<DB> {
     /// The connection, for a statement at this level.
     async fn connection(&self) -> Result<MappedMutexGuard<'_, Conn<DB>>, DbErr> {
         let connection = self.caught_up().await?;
-        let is_open = self.savepoints().is_open(self.level);
+        let is_open = self.savepoints().use_level(self.level);
         is_open.then_some(connection).ok_or_else(has_ended)
     }
 
@@ -185,7 +184,7 @@ impl<DB: SeaOrmEngine> SeaOrmTransaction<DB> {
             let mut connection = self.connection().await?;
             let level = self.savepoints().new_level();
             control(&mut connection, level.savepoint()).await?;
-            self.savepoints().enter(level);
+            self.savepoints().enter(level, self.level);
             let nested = Self {
                 shared: self.shared.clone(),
                 level,

@@ -58,7 +58,7 @@ fn server_fault(error: &DbError) -> FaultKind {
         error.parsed_severity(),
         Some(Severity::Fatal | Severity::Panic)
     ) || error.severity() == "FATAL";
-    postgres_fault(error.code().code(), is_fatal)
+    postgres_fault(error.code().code(), is_fatal, error.routine().is_some())
 }
 
 fn refusal(error: &Error) -> CauseKind {

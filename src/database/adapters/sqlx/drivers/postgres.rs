@@ -16,7 +16,7 @@ impl Driver for Postgres {
         let error = error.try_downcast_ref::<PgDatabaseError>()?;
         let is_fatal = matches!(error.severity(), PgSeverity::Fatal | PgSeverity::Panic);
         Some((
-            backend::postgres_fault(error.code(), is_fatal),
+            backend::postgres_fault(error.code(), is_fatal, error.routine().is_some()),
             backend::postgres_refusal(error.code(), error.message()),
         ))
     }
