@@ -269,6 +269,9 @@ impl<C: Connection> Connector<C> {
         let (vitals, epoch) = (&self.vitals, self.vitals.epoch());
         self.require_file().map_err(Miss::Login)?;
         let mut connection = self.backend.get().await.map_err(Miss::Login)?;
+        if is_local::<C>() {
+            self.file.load().iter().for_each(|file| file.note_login());
+        }
         self.require_autocommit(&mut connection)
             .await
             .map_err(Miss::Login)?;

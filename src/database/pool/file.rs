@@ -37,6 +37,13 @@ impl DatabaseFile {
         before != 0 && before != identity
     }
 
+    /// Looks for a file that a login may have created.
+    pub fn note_login(&self) {
+        if self.identity.load(Relaxed) == 0 {
+            self.has_moved();
+        }
+    }
+
     /// Whether the file has gone and left its write-ahead log behind. That holds committed work, which
     /// the file needs if it comes back, and SQLite would delete it on creating a new database.
     pub fn has_left_its_log(&self) -> bool {
