@@ -18,7 +18,7 @@ use super::{
     release::release,
     rules::{
         audit::Counters,
-        session::{Sent, Session, Tx, Wear, Wire, Witness},
+        session::{Failures, Sent, Session, Tx, Wear, Wire, Witness},
     },
     tracker::Tracker,
     watch::{Held, Report, Timer, Watch, interrupted, note_effects},
@@ -328,9 +328,9 @@ impl<C: Connection> DerefMut for Lease<C> {
             self.report.permit = None;
         }
         let (connection, tracker) = self.grant_mut().parts();
-        // After an error the witness would fail, and the caller's next statement would get that
+        // After the server's error the witness would fail, and the caller's next statement would get that
         // failure. It counts as sent, so that the commit finds it missing.
-        let has_failed = tracker.session(|session| session.fault.is_some());
+        let has_failed = tracker.session(|session| session.failures != Failures::None);
         Self::send_witness(tracker, |sql| has_failed || connection.send_mut(sql));
         self.expose();
         self.grant_mut().parts().0.raw_mut()

@@ -94,6 +94,7 @@ async fn a_wrapped_pool_that_other_code_fills_is_not_taken_for_empty() {
     let calls = join_all((0..4).map(|_| sqlx::query("SELECT 1").execute(&db)));
     let (replies, ()) = tokio::join!(calls, async {
         pause(4_000).await;
+        assert_eq!(db.breaker().metrics().opened, 0);
         drop(held);
     });
     assert!(replies.iter().all(Result::is_ok), "{replies:?}");

@@ -179,3 +179,13 @@ async fn connections_lost_together_count_once_though_the_rest_are_spared(kind: K
     db.execute("INSERT INTO t VALUES (1, 1)").await.unwrap();
     assert_eq!(db.opened(), 0);
 }
+
+#[tokio::test]
+async fn a_server_that_is_shutting_down_gracefully_serves_the_callers_in_the_queue() {
+    let rig = Rig::alone(kinds::postgres).await;
+    let db = rig.db_with(1, Config::for_database());
+    db.fill().await;
+    rig.server().stop_gracefully();
+    let calls = [rig.sleep(4.0), "SELECT 1".to_owned()].map(|sql| db.statement(sql));
+    assert_all_served(&join_all(calls).await);
+}

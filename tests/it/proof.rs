@@ -494,3 +494,17 @@ async fn the_check_of_an_idle_connection_leaves_found_rows_alone(kind: Kind) {
         );
     }
 }
+
+#[tokio::test]
+async fn an_error_of_the_driver_s_own_does_not_spoil_the_proof() {
+    let rig = Rig::new(kinds::postgres_deadpool).await;
+    let breaker = DatabaseCircuitBreaker::new("own", Config::for_database()).unwrap();
+    let db = breaker.wrap(support::rig::deadpool(&rig.url(), 1));
+    let get_or_create = db.transaction(async |c| {
+        c.query_one("SELECT id FROM t", &[]).await.unwrap_err();
+        let client: &mut deadpool_postgres::Client = c;
+        client.batch_execute(INSERT).await
+    });
+    get_or_create.await.unwrap();
+    assert_eq!(rig.admin.number("SELECT count(*) FROM t").await, 1);
+}

@@ -254,6 +254,13 @@ impl Server {
         self.signal("INT");
     }
 
+    /// Has PostgreSQL refuse logins, and shut down once its sessions have ended.
+    pub fn stop_gracefully(&self) {
+        let record = fs::read_to_string(self.path("data/postmaster.pid")).unwrap();
+        let kill = format!("kill -TERM {}", record.lines().next().unwrap());
+        output(self.command("sh").args(["-c", &kill])).unwrap();
+    }
+
     /// Ends the server with no shutdown, so that it has to recover from its log.
     pub fn crash(&self) {
         self.signal(if self.command[0].ends_with("postgres") {

@@ -271,6 +271,7 @@ impl<C: Connection> Monitor<C> {
             waits: &inspection.waits,
             connections: inspection.connections,
             idle: inspection.idle,
+            has_statements: inspection.longest_wait > 0,
             has_control: self.control.is_some(),
             awaits_credentials: pool.connector.awaits_credentials(),
             need,

@@ -8,6 +8,8 @@ use crate::cause::{Cause, CauseKind};
 pub enum FaultKind {
     /// The statement was wrong, or the server declined it.
     Answered,
+    /// The driver raised it by itself, as for a value that it cannot encode. No transaction is aborted.
+    Client,
     /// A constraint declined it.
     Constraint,
     /// It lost to another transaction, and starting over may succeed.

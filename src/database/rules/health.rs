@@ -63,6 +63,8 @@ pub struct Evidence<'a> {
     /// Connections that are open, whether or not they are in use.
     pub connections: usize,
     pub idle: usize,
+    /// Some statement has been sent, and its connection has not been closed.
+    pub has_statements: bool,
     pub has_control: bool,
     /// Every login that is under way is waiting for the application, and none for the server.
     pub awaits_credentials: bool,
@@ -331,9 +333,12 @@ impl Health {
             self.rests_until = now + REFUSED_LOGIN_GAP;
         }
         // A server that is full or refuses the login is there, and keeps serving whom it has let in.
+        // So does one that is shutting down and has not ended the statements that it is running.
         // If it was the application that failed, the server has refused the last password or was not asked.
-        let is_only_turned_away =
-            cause.is_from_hook || (cause.kind().is_turned_away() && evidence.connections > 0);
+        let is_finishing = cause.kind() == CauseKind::NotAccepting && evidence.has_statements;
+        let is_only_turned_away = is_finishing
+            || cause.is_from_hook
+            || (cause.kind().is_turned_away() && evidence.connections > 0);
         if is_only_turned_away {
             self.probed_at = Some(now);
             self.note_life(evidence, now, actions);

@@ -226,6 +226,10 @@ impl Kinds {
             // One stuck statement was new once too, and says nothing of the others.
             return record.unproven + record.overdue < size.div_ceil(2);
         }
+        // A kind with a few slow calls is not what has filled the pool, and may try one more at a time.
+        if record.sight() != Sight::Blocked && record.overdue <= reserve {
+            return record.leases == record.overdue;
+        }
         let usual = record
             .typical
             .map_or(UNKNOWN_KIND, |typical| 2 * typical + 2);
@@ -490,6 +494,19 @@ mod tests {
                 .then(|| kinds.claim(LOCKED, 510))
         };
         assert_eq!((0..4).map_while(take).count(), 3);
+    }
+
+    #[test]
+    fn one_slow_call_does_not_stop_its_kind_while_another_is_stuck() {
+        let mut kinds = with_other_in_use();
+        kinds.arrive(Kind::Site(3), 0);
+        for (kind, count, sight) in [(LOCKED, 8, Sight::Blocked), (OTHER, 1, Sight::Working)] {
+            for _ in 0..count {
+                let mut claim = kinds.claim(kind, 1);
+                kinds.review(&mut claim, Some(1), Some(sight), 500);
+            }
+        }
+        assert!(kinds.admits(OTHER, 10, 500) && !kinds.admits(LOCKED, 10, 500));
     }
 
     #[test]

@@ -9,7 +9,7 @@ use super::{
     kinds::{Claim, Kind, Kinds},
     lost::Sight,
     order::Order,
-    timing::{BACKGROUND_TURN, HELD_BEHIND_ROWS, HELD_TO_SEE},
+    timing::{BACKGROUND_TURN, HELD_BEHIND_ROWS, HELD_TO_SEE, WORTH_A_TRY},
 };
 use crate::circuit::Millis;
 
@@ -281,7 +281,7 @@ impl<W> Queue<W> {
                     .map_or(0, |least| least + least / 8 + 1)
             };
             // One who has waited for less than it has left is always sent, so no estimate can latch.
-            if !is_open_ended && left < waited && left <= needs() {
+            if !is_open_ended && left < waited.min(WORTH_A_TRY) && left <= needs() {
                 line.note_give_up(Some(ticket), waited + left, now);
                 return Some(Turn::Shed(waiter.reply));
             }
@@ -367,10 +367,11 @@ mod tests {
 
     #[test]
     fn waves_of_long_calls_are_not_shed_while_they_can_finish() {
-        for (is_open_ended, took, verdict) in [
-            (false, 8_000, "wave"),
-            (true, 16_000, "wave"),
-            (false, 16_000, "shed"),
+        for (is_open_ended, took, now, verdict) in [
+            (false, 16_000, 16_000, "wave"),
+            (false, 1_500, 28_000, "wave"),
+            (true, 2_500, 28_000, "wave"),
+            (false, 2_500, 28_000, "shed"),
         ] {
             let mut queue = Queue::new(10);
             let claim = queue.kinds.claim(KIND, 0);
@@ -381,7 +382,7 @@ mod tests {
                 ..PLAIN
             };
             queue.push(request, "wave", 0);
-            assert_eq!(served(&mut queue, 16_000), verdict, "{took} ms");
+            assert_eq!(served(&mut queue, now), verdict, "{took} ms");
         }
     }
 
@@ -399,7 +400,7 @@ mod tests {
             "backlog",
             0,
         );
-        assert_eq!(served(&mut queue, 20_000), "backlog");
+        assert_eq!(served(&mut queue, 28_000), "backlog");
     }
 
     /// 80 callers in a loop on 10 connections wait 1.4 s for a call of 0.2 s, and leave after 2 s.

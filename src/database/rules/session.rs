@@ -94,7 +94,7 @@ pub struct Proof {
     pub is_undoable: bool,
 }
 
-/// The worst that the caller's statements have met.
+/// The worst that the server has said of the caller's statements.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Failures {
     #[default]
@@ -277,6 +277,7 @@ impl Session {
             _ => {}
         }
         self.failures = self.failures.max(match fault.kind {
+            FaultKind::Client => Failures::None,
             FaultKind::Constraint => Failures::Constraints,
             _ => Failures::Others,
         });

@@ -123,6 +123,8 @@ pub const OVERLOAD_LASTS: Millis = 1_000;
 pub const OVERLOAD_REMEMBERED: Millis = 60_000;
 /// A caller who leaves the queue sooner than this may have had reasons of its own, so it raises no alarm.
 pub const LONG_QUEUE_WAIT: Millis = 100;
+/// A caller with this much time left is never shed. Calls that take longer vary too much to predict.
+pub const WORTH_A_TRY: Millis = 3_000;
 /// While it waits, background work gets a connection at least this often.
 pub const BACKGROUND_TURN: Millis = 1_000;
 /// A kind that usually ends this soon loses little by waiting to see whether it still does.

@@ -50,7 +50,7 @@ pub fn fault(error: &Error) -> FaultKind {
             FaultKind::Lost
         }
         (Error::RollbackErrorOnCommit { commit_error, .. }, _) => fault(commit_error),
-        _ => FaultKind::Answered,
+        _ => FaultKind::Client,
     }
 }
 

@@ -186,7 +186,7 @@ pub fn fault<DB: Driver>(error: &sqlx::Error) -> FaultKind {
         sqlx::Error::Io(_) | sqlx::Error::Tls(_) | sqlx::Error::WorkerCrashed => FaultKind::Lost,
         // It is also raised for a wrong number of parameters, after which MySQL's next statement would hang.
         sqlx::Error::Protocol(_) if !DB::DIALECT.is_local => FaultKind::OutOfStep,
-        _ => FaultKind::Answered,
+        _ => FaultKind::Client,
     }
 }
 

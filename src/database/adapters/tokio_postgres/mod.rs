@@ -127,7 +127,7 @@ impl Connection for TokioPostgres {
             Some(error) => server_fault(error),
             // Socket errors stay with the connection's task. An I/O error here is from encoding or decoding.
             None if error.is_closed() => FaultKind::Lost,
-            None => FaultKind::Answered,
+            None => FaultKind::Client,
         })
     }
 
