@@ -203,12 +203,13 @@ impl Kinds {
     pub fn admits(&self, kind: Kind, size: usize, now: Millis) -> bool {
         let reserve = if size < 3 { 0 } else { (size + 2) / 5 };
         let record = self.records.get(&kind);
-        // A stuck call site may have healthy work too, and a statement quick calls or other rows. They
+        // A stuck call site or new text may have healthy work too, and a statement other rows. They
         // get one of the reserved connections to show it, and then all but the last.
         let shared = if self.is_mixed(kind) {
             reserve.saturating_sub(1)
         } else {
-            let may_be_mixed = matches!(kind, Kind::Site(_)) || self.sight(kind) != Sight::Blocked;
+            let may_be_mixed =
+                matches!(kind, Kind::Site(_) | Kind::New) || self.sight(kind) != Sight::Blocked;
             usize::from(may_be_mixed && reserve > 1)
         };
         // Whatever holds up one lease of a kind is likely to hold up its younger ones.
@@ -521,7 +522,7 @@ mod tests {
             count += 1;
             Kind::Statement(count)
         };
-        assert_eq!(pile_up(&mut kinds, &mut unique).len(), 8);
+        assert_eq!(pile_up(&mut kinds, &mut unique).len(), 9);
         for _ in 0..100_000 {
             kinds.arrive(unique(), 0);
         }
