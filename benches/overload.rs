@@ -156,7 +156,12 @@ async fn load(pools: &[Contender], capacity: f64) -> anyhow::Result<()> {
     header("Offered", pools.len());
     let mut results = Vec::new();
     for load in LOADS {
-        results.push(flood(pools, 20, capacity, load, 12.0).await);
+        // Side by side, the pools that waste their work would take the CPU from the others.
+        let mut cells = Vec::new();
+        for pool in pools.chunks(1) {
+            cells.extend(flood(pool, 20, capacity, load, 12.0).await);
+        }
+        results.push(cells);
         row(
             format_args!("{load}x"),
             &results[results.len() - 1],
