@@ -30,8 +30,6 @@ use crate::{
 pub struct Origin {
     pub kind: Kind,
     pub is_background: bool,
-    /// The caller keeps the connection for as long as it likes.
-    pub is_open_ended: bool,
     pub label: Label,
 }
 
@@ -53,7 +51,6 @@ pub async fn acquire<C: Connection>(
     let request = Request {
         kind: origin.kind,
         deadline,
-        is_open_ended: origin.is_open_ended,
         is_background: origin.is_background,
     };
     let call_deadline = attempts.deadline;
@@ -140,7 +137,6 @@ pub fn try_acquire<C: Connection>(pool: &Arc<Pool<C>>, origin: Origin) -> Option
     let request = Request {
         kind: origin.kind,
         deadline: None,
-        is_open_ended: true,
         is_background: origin.is_background,
     };
     let Some(grant) = pool.take_idle(request) else {

@@ -118,7 +118,6 @@ impl DatabaseCircuitBreaker {
                 origin: Origin {
                     kind: Kind::of_site(site),
                     is_background: false,
-                    is_open_ended: false,
                     label: Label::default(),
                 },
                 site,

@@ -88,7 +88,6 @@ impl<P: DatabasePool> Guarded<P> {
         Origin {
             kind: self.kind.map_or_else(kind, |(named, _)| named),
             is_background: self.is_background,
-            is_open_ended: false,
             label: Label {
                 method: "statement",
                 name: self.kind.map(|(_, name)| name),

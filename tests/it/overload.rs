@@ -43,6 +43,16 @@ async fn quick_calls_are_not_shed_for_the_sake_of_slow_ones(kind: Kind) {
     assert!(served(&slow) >= 50, "{}", served(&slow));
 }
 
+on_each!([sqlite]: a_deadline_sheds_callers_who_would_leave_between_statements);
+
+async fn a_deadline_sheds_callers_who_would_leave_between_statements(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let db = rig.db_with(2, Config::for_database()).within(1_000);
+    let work = || db.run(How::Begin, ["SELECT 1".into(), Step::Pause(100)]);
+    let replies = traffic(500, 10, |_| leave_after(1_000, work())).await;
+    assert!(served(&replies) >= 50, "{}", served(&replies));
+}
+
 async fn those_who_cannot_finish_in_time_are_refused_as_not_applied(kind: Kind) {
     let rig = Rig::new(kind).await;
     let db = rig.db_with(2, Config::for_database()).within(1_000);

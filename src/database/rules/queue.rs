@@ -18,8 +18,6 @@ use crate::circuit::Millis;
 pub struct Request {
     pub kind: Kind,
     pub deadline: Option<Millis>,
-    /// The deadline bounds each wait of the lease, and not all of it.
-    pub is_open_ended: bool,
     pub is_background: bool,
 }
 
@@ -264,7 +262,6 @@ impl<W> Queue<W> {
             let Request {
                 kind,
                 deadline,
-                is_open_ended,
                 is_background,
             } = waiter.request;
             if !self.lines[index].is_held() && self.holds_back(kind, now) {
@@ -281,7 +278,7 @@ impl<W> Queue<W> {
                     .map_or(0, |least| least + least / 8 + 1)
             };
             // One who has waited for less than it has left is always sent, so no estimate can latch.
-            if !is_open_ended && left < waited.min(WORTH_A_TRY) && left <= needs() {
+            if left < waited.min(WORTH_A_TRY) && left <= needs() {
                 line.note_give_up(Some(ticket), waited + left, now);
                 return Some(Turn::Shed(waiter.reply));
             }
@@ -318,7 +315,6 @@ mod tests {
     const PLAIN: Request = Request {
         kind: KIND,
         deadline: None,
-        is_open_ended: false,
         is_background: false,
     };
 
@@ -367,18 +363,16 @@ mod tests {
 
     #[test]
     fn waves_of_long_calls_are_not_shed_while_they_can_finish() {
-        for (is_open_ended, took, now, verdict) in [
-            (false, 16_000, 16_000, "wave"),
-            (false, 1_500, 28_000, "wave"),
-            (true, 2_500, 28_000, "wave"),
-            (false, 2_500, 28_000, "shed"),
+        for (took, now, verdict) in [
+            (16_000, 16_000, "wave"),
+            (1_500, 28_000, "wave"),
+            (2_500, 28_000, "shed"),
         ] {
             let mut queue = Queue::new(10);
             let claim = queue.kinds.claim(KIND, 0);
             queue.kinds.release(&claim, true, took);
             let request = Request {
                 deadline: Some(30_000),
-                is_open_ended,
                 ..PLAIN
             };
             queue.push(request, "wave", 0);

@@ -48,10 +48,7 @@ pub(super) use in_time;
 impl<DB: Engine, P: DatabasePool<Connection = Sqlx<DB>>> Guarded<P> {
     /// Describes a call of `method` that hands its connection to the application.
     pub(super) fn holder_at(&self, site: Site, method: &'static str) -> Origin {
-        Origin {
-            is_open_ended: true,
-            ..self.origin(|| Kind::of_site(site)).at(site, method)
-        }
+        self.origin(|| Kind::of_site(site)).at(site, method)
     }
 
     /// Gets a connection whose statements keep the deadline themselves.

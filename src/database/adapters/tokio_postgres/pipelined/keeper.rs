@@ -40,7 +40,6 @@ pub async fn run(pool: Connections, mut post: Post) {
     let origin = Origin {
         kind: Kind::named(KIND),
         is_background: false,
-        is_open_ended: true,
         label: Label {
             method: KIND,
             ..Label::default()
