@@ -112,6 +112,12 @@ impl CauseKind {
 }
 
 impl Cause {
+    /// Whether the server itself refused the login, which may count towards locking the account.
+    #[cfg(feature = "deadpool")]
+    pub(crate) fn is_refused_login(&self) -> bool {
+        self.kind == CauseKind::LoginRejected && !self.is_from_hook
+    }
+
     /// Makes a cause with the given message, which is masked and shortened so that it is safe to
     /// log.
     ///

@@ -1,19 +1,18 @@
 //! The only place where a caller gets a connection.
 
-use std::{future::poll_fn, panic::Location, pin::pin, sync::Arc, task::Poll, time::Duration};
+use std::{future::poll_fn, pin::pin, sync::Arc, task::Poll, time::Duration};
 
 use tokio::time::Instant;
 
 use super::{
     backend::{Connection, is_local},
-    label::Label,
+    label::{Label, Site},
     lease::Lease,
-    pool::{Entry, Grant, Place, Pool, Refusal, Trouble, closed, no_connection},
+    pool::{Entry, Grant, Place, Pool, Refusal, closed, no_connection},
     rules::{
-        health::Outage,
+        admission::{Arrival, Gate, Outlook, Patience},
         kinds::Kind,
         queue::Request,
-        timing::{REFUSAL_LASTS, TRIAL_WAIT, VERDICT_WAIT},
     },
     vetting::Search,
 };
@@ -21,7 +20,7 @@ use crate::{
     breaker::{Alarm, CircuitBreaker, Mode, Permit, Waiting},
     cause::CauseKind,
     circuit::millis,
-    error::{BreakerError, Code, Saturation},
+    error::{BreakerError, Saturation},
     retry::{Attempts, Setback, Wait},
 };
 
@@ -34,7 +33,7 @@ pub struct Origin {
 }
 
 impl Origin {
-    pub fn at(mut self, site: &'static Location<'static>, method: &'static str) -> Self {
+    pub fn at(mut self, site: Site, method: &'static str) -> Self {
         (self.label.site, self.label.method) = (Some(site), method);
         self
     }
@@ -186,74 +185,39 @@ async fn wait_for_admission<C: Connection>(
     attempts: &Attempts<'_>,
     origin: Origin,
 ) -> Result<Permit<CircuitBreaker>, BreakerError> {
-    let (vitals, breaker, arrived) = (&pool.vitals, &pool.vitals.breaker, attempts.began);
-    let (was_stalled, arrived_at) = (pool.is_monitor_stalled(), vitals.time_of(arrived));
-    pool.rouse();
-    // A refused login is tried again only for callers, and one who would be rejected before the
-    // ride-through is over gets a try of its own, as with sqlx.
-    let needs_probe = |outage: &Outage| {
-        let is_refusal = outage.cause.kind().is_lasting();
-        if is_refusal {
-            vitals.suspect();
-        }
-        let ride_through = breaker.settings().ride_through.map_or(0, millis);
-        let is_early = arrived_at < outage.since + ride_through;
-        let is_old = arrived_at > outage.probed_at + REFUSAL_LASTS;
-        outage.probed_at < arrived_at
-            && (was_stalled || (is_refusal && (is_early || is_old)))
-            && arrived.elapsed() < VERDICT_WAIT
+    let (vitals, breaker) = (&pool.vitals, &pool.vitals.breaker);
+    let arrival = Arrival {
+        at: vitals.time_of(attempts.began),
+        opens_pool: origin.kind == Kind::Nobody,
+        waits_for_recovery: attempts.waits_for_recovery,
+        found_monitor_stalled: pool.is_monitor_stalled(),
     };
+    pool.rouse();
     let mut trial_wait_ends = None;
     let waits_until = |code| {
-        let trouble = pool.trouble();
-        let ongoing = trouble.as_ref().filter(|trouble| !trouble.is_over);
-        let is_outdated = ongoing.is_some_and(|it| it.revision != pool.connector.revision());
-        let is_lasting =
-            !is_outdated && ongoing.is_some_and(|it| it.outage.cause.kind().is_lasting());
-        let is_bad_file = is_local::<C>() && !is_outdated && ongoing.is_some();
-        let is_automatic = vitals.judges() && breaker.mode() == Mode::Automatic;
-        let awaits_probe = is_automatic && ongoing.is_some_and(|it| needs_probe(&it.outage));
-        match (trouble, code) {
-            // Whoever opens a pool wants to hear of a wrong password or a missing file at once.
-            _ if (is_lasting || is_bad_file) && origin.kind == Kind::Nobody => None,
-            _ if attempts.waits_for_recovery => Some(Wait::ForRecovery),
-            _ if awaits_probe => Some(Wait::Until(arrived + VERDICT_WAIT)),
-            _ if is_lasting || !is_automatic => None,
-            // The options have been replaced since, and the probe of the new ones ends this wait.
-            _ if is_outdated => Some(Wait::Until(
-                arrived + pool.connector.backend.limits().connect_timeout,
-            )),
-            (
-                Some(Trouble {
-                    outage,
-                    is_over: false,
-                    ..
-                }),
-                Code::Open,
-            ) => {
-                let end = outage.since + millis(breaker.settings().ride_through?);
-                // The first callers of a database that was asleep wait for it to wake, as with sqlx.
-                let waking = pool.connector.backend.limits().connect_timeout;
-                let is_first = outage.is_cold && arrived_at < end;
-                Some(Wait::Until(if is_first {
-                    arrived + waking
-                } else {
-                    vitals.instant_of(end)
-                }))
-            }
-            (Some(Trouble { is_over: true, .. }), _) | (None, Code::TrialsTaken) => {
-                // Trials that hang are new trouble, which is ridden out like any other.
-                let wait = breaker
-                    .settings()
-                    .ride_through
-                    .unwrap_or_default()
-                    .max(TRIAL_WAIT);
-                Some(Wait::Until(
-                    *trial_wait_ends.get_or_insert_with(|| Instant::now() + wait),
-                ))
-            }
-            _ => None,
+        let (trouble, now) = (pool.trouble(), vitals.now());
+        let gate = Gate {
+            outlook: match &trouble {
+                None => Outlook::Unexplained,
+                Some(it) if it.is_over => Outlook::Recovering,
+                Some(it) if it.revision == pool.connector.revision() => Outlook::Down(&it.outage),
+                Some(it) => Outlook::Outdated(&it.outage),
+            },
+            code,
+            is_automatic: vitals.judges() && breaker.mode() == Mode::Automatic,
+            is_local: is_local::<C>(),
+            ride_through: breaker.settings().ride_through.map(millis),
+            connect_timeout: millis(pool.connector.backend.limits().connect_timeout),
+        };
+        if gate.wants_probe() {
+            vitals.suspect();
         }
+        let end = match gate.patience(arrival, now)? {
+            Patience::ForRecovery => return Some(Wait::ForRecovery),
+            Patience::ForTrials(wait) => *trial_wait_ends.get_or_insert(now + wait),
+            Patience::Until(end) => end,
+        };
+        Some(Wait::Until(vitals.instant_of(end)))
     };
     tokio::select! {
         biased;

@@ -12,12 +12,12 @@ use super::{
     backend::{Backend, Connection, DatabasePool},
     call::{Call, Intent},
     call_error::CallError,
+    experience::Experience,
     label::Label,
     lease::Lease,
     monitor,
     pool::Pool,
     rules::{kinds::Kind, timing::FORMER_POOL_KEPT},
-    transaction::Experience,
     vitals::{Overrides, Vitals},
 };
 use crate::{

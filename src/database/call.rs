@@ -9,6 +9,8 @@ use super::{
     backend::{Connection, FaultKind},
     call_error::CallError,
     engine::Dialect,
+    experience::Experience,
+    label::Site,
     lease::Lease,
     pool::Pool,
     rules::{
@@ -18,7 +20,7 @@ use super::{
         timing::{SETTLE_GRACE, SETTLE_LIMIT},
     },
     tracker::Halt,
-    transaction::{self, Experience, NotCommitted, Opening, Site, TransactionOptions},
+    transaction::{self, NotCommitted, Opening, TransactionOptions},
     watch::{Cut, Timer, doomed, interrupted},
 };
 use crate::{

@@ -10,10 +10,10 @@ use super::{
     call::Intent,
     call_error::CallError,
     guarded::Guarded,
+    label::Site,
     lease::Lease,
     replica::Replica,
     rules::timing::VERDICT_WAIT,
-    transaction::Site,
 };
 use crate::{
     error::Error,
@@ -168,13 +168,14 @@ async fn read_unless_unanswering<P: DatabasePool, V, E: CallError<K>, K>(
 /// Ends once a read that has a fallback should wait for the database no longer.
 async fn until_unanswering<P: DatabasePool>(db: &Guarded<P>) {
     let vitals = &db.connections().vitals;
+    let is_down = || vitals.is_unanswering.load(Relaxed) || vitals.breaker.is_rejecting();
     // Otherwise a runtime that runs only during calls would never learn of a recovery.
-    if db.connections().is_monitor_stalled() {
+    if is_down() && db.connections().is_monitor_stalled() {
         sleep(VERDICT_WAIT).await;
     }
     loop {
         let changed = vitals.breaker.changed();
-        if vitals.is_unanswering.load(Relaxed) || vitals.breaker.is_rejecting() {
+        if is_down() {
             return;
         }
         changed.await;

@@ -13,11 +13,11 @@ use super::{
     call::{Call, Intent},
     call_error::CallError,
     engine::Isolation,
-    label::{Label, Name},
+    label::{Label, Name, Site},
     lease::Lease,
     pool::Pool,
     rules::kinds::Kind,
-    transaction::{Site, TransactionOptions},
+    transaction::TransactionOptions,
 };
 use crate::{
     breaker::{CircuitBreaker, Health, Metrics, PoolView, Viewed},
@@ -94,6 +94,11 @@ impl<P: DatabasePool> Guarded<P> {
                 site: None,
             },
         }
+    }
+
+    /// The same for a call of `method` whose kind is its place in the source.
+    pub(super) fn origin_at(&self, site: Site, method: &'static str) -> Origin {
+        self.origin(|| Kind::of_site(site)).at(site, method)
     }
 
     pub(super) fn call(&self, site: Site, options: CallOptions) -> Call<'_, P::Connection> {

@@ -8,6 +8,9 @@ use tracing::Span;
 use super::rules::redact::redact;
 use crate::breaker::CircuitBreaker;
 
+/// A place in the application's source.
+pub type Site = &'static Location<'static>;
+
 pub type Name = Excerpt<47>;
 
 /// The first `N` bytes of a text, where `N` is under 256.
@@ -60,7 +63,7 @@ pub struct Label {
     pub method: &'static str,
     /// The name that the handle was given.
     pub name: Option<Name>,
-    pub site: Option<&'static Location<'static>>,
+    pub site: Option<Site>,
 }
 
 impl Label {

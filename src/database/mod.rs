@@ -1,7 +1,7 @@
 //! Databases under a breaker. `docs/architecture.md` describes the layers, which are these modules
 //! from the bottom up: `rules`, `engine`, `backend`, `label`, `vitals`, `tracker`, `pool`, `monitor`,
-//! `release`, `watch`, `lease`, `vetting`, `acquire`, `transaction`, `call`, `breaker`, `guarded`,
-//! `replica`, `fallback_read`, `adapters`.
+//! `release`, `watch`, `lease`, `vetting`, `acquire`, `experience`, `transaction`, `call`, `breaker`,
+//! `guarded`, `replica`, `fallback_read`, `adapters`.
 // Without an sqlx engine, the parts that only held connections need are unused.
 #![cfg_attr(not(feature = "_sqlx"), allow(dead_code))]
 
@@ -12,6 +12,7 @@ mod breaker;
 mod call;
 mod call_error;
 mod engine;
+mod experience;
 mod fallback_read;
 mod guarded;
 mod label;

@@ -1,15 +1,7 @@
 //! Beginning and ending a transaction, and gathering the proof of what became of it.
 
-use std::{
-    panic::Location,
-    sync::{
-        Arc, Mutex,
-        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
-use rustc_hash::FxHashMap;
 use tokio::time::{sleep, timeout};
 
 use super::{
@@ -18,6 +10,8 @@ use super::{
         AfterError, Audit, Dialect, Isolation, RELEASE_WITNESS, ROLL_BACK_TO_END,
         ROLL_BACK_TO_WITNESS, SET_END, SET_WITNESS, Warnings, value,
     },
+    experience::{Experience, Habit},
+    label::Site,
     lease::Lease,
     pool::Pool,
     rules::{
@@ -27,75 +21,12 @@ use super::{
         timing::SETTLE_GAP,
     },
 };
-use crate::{
-    breaker::lock,
-    cause::{Cause, CauseKind},
-};
-
-const MOST_DECLINED_RECEIPTS: u32 = 20;
-
-pub type Site = &'static Location<'static>;
+use crate::cause::{Cause, CauseKind};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct TransactionOptions {
     pub isolation: Option<Isolation>,
     pub read_only: bool,
-}
-
-/// The most that a call site's transactions have done.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Habit {
-    StaysWatched,
-    /// They use the driver's own connection.
-    GoesUnseen,
-    /// They have also ended the transaction early, as DDL does.
-    CommitsUnseen,
-}
-
-/// What a pool's transactions have taught it.
-#[derive(Debug, Default)]
-pub struct Experience {
-    /// On MySQL some habits need precautions at a transaction's start, which are too slow to take for all.
-    habits: Mutex<FxHashMap<Site, Habit>>,
-    /// How many receipts in a row the server has declined to give.
-    declined_receipts: AtomicU32,
-    /// The latest one was given, so the next needs no savepoint to fall back on.
-    gets_receipts: AtomicBool,
-}
-
-impl Experience {
-    /// A server that lacks the functions declines every time. A cancel or a timeout does so once.
-    fn expects_receipts(&self) -> bool {
-        self.declined_receipts.load(Relaxed) < MOST_DECLINED_RECEIPTS
-    }
-
-    fn note_receipt(&self, is_given: bool) {
-        self.gets_receipts.store(is_given, Relaxed);
-        if is_given {
-            self.declined_receipts.store(0, Relaxed);
-        } else {
-            self.declined_receipts.fetch_add(1, Relaxed);
-        }
-    }
-
-    fn habit(&self, site: Site) -> Habit {
-        let known = lock(&self.habits).get(site).copied();
-        known.unwrap_or(Habit::CommitsUnseen)
-    }
-
-    pub fn note(&self, site: Site, session: &Session) {
-        if !session.traits.commits_implicitly || session.sent == Sent::Nothing {
-            return;
-        }
-        let habit = match (session.sent, session.witness) {
-            (Sent::Unseen, Witness::Absent) => Habit::CommitsUnseen,
-            (Sent::Unseen, _) => Habit::GoesUnseen,
-            _ => Habit::StaysWatched,
-        };
-        let mut habits = lock(&self.habits);
-        let known = habits.entry(site).or_insert(habit);
-        *known = habit.max(*known);
-    }
 }
 
 /// How a transaction is to be begun.
@@ -298,7 +229,7 @@ async fn clear_for_commit<C: Connection>(
         (None, None) => return Ok(Clearance::Whole),
         (Some(guard), None) => guard,
         (None, Some((receipts, (_, experience))))
-            if session.is_some() && experience.gets_receipts.load(Relaxed) =>
+            if session.is_some() && experience.got_last_receipt() =>
         {
             receipts.issue_id.to_owned()
         }

@@ -107,6 +107,24 @@ async fn calls_and_probes_log_in_with_a_rotated_password() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_probe_that_crosses_a_rotation_does_not_keep_the_circuit_open() {
+    let (server, vault) = (Server::postgres(), Vault::new());
+    let rig = Rig::on(kinds::postgres, Some(&server)).await;
+    let db = vault.builder(&rig.url()).connect().await.unwrap();
+    rig.proxy().go_down();
+    eventually("it opens", async || {
+        session(&db).await.is_err() && db.state() == Open
+    })
+    .await;
+    server.psql(&format!("ALTER ROLE {USER} PASSWORD 'second'"));
+    rig.proxy().heal();
+    let is_refused = async || server.log().contains("password authentication failed");
+    eventually("a probe is refused", is_refused).await;
+    vault.state.lock().unwrap().0 = "second".to_owned();
+    eventually("probes alone close it", async || db.state() == Closed).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_callback_in_trouble_costs_no_call_and_shows_no_secret() {
     if !is_alone("credentials::a_callback_in_trouble_costs_no_call_and_shows_no_secret") {
         return;

@@ -4,6 +4,7 @@ use crate::prelude::*;
 
 on_each!(networked:
     pooled_connections_keep_serving_when_new_ones_are_refused,
+    a_pool_full_of_unwatched_closures_keeps_serving_too,
     one_stuck_checkout_does_not_cost_the_pool_its_working_connections,
     hanging_connects_do_not_open_the_circuit,
     connections_that_were_busy_serve_again_while_connects_hang,
@@ -46,6 +47,25 @@ async fn pooled_connections_keep_serving_when_new_ones_are_refused(kind: Kind) {
         replies.iter().find(|reply| reply.is_err())
     );
     assert_eq!(db.opened(), 0);
+}
+
+async fn a_pool_full_of_unwatched_closures_keeps_serving_too(kind: Kind) {
+    let rig = Rig::new(kind).await;
+    let pools = [kind, Kind(kind.0, Pool::Bare)]
+        .map(|kind| Db::open(kind, &rig.url(), 2, Config::for_database()));
+    join_all(pools.iter().map(Db::fill)).await;
+    rig.proxy().refuse();
+    let replies = pools.iter().map(async |db| {
+        let steps = vec![Step::Raw(rig.sleep(0.1)); 40];
+        let jobs = join_all((0..2).map(|_| db.run(How::Execute, steps.clone())));
+        let queued = traffic(10, 300, |_| db.statement("SELECT 1"));
+        let (jobs, queued) = tokio::join!(biased; jobs, queued);
+        jobs.into_iter().chain(queued).collect::<Vec<_>>()
+    });
+    for replies in join_all(replies).await {
+        assert_all_served(&replies);
+    }
+    assert_eq!(pools[0].opened(), 0);
 }
 
 async fn one_stuck_checkout_does_not_cost_the_pool_its_working_connections(kind: Kind) {

@@ -314,13 +314,14 @@ async fn a_wrong_number_of_parameters_is_reported_at_once(kind: Kind) {
     assert_eq!((count(&rig).await, db.breaker.metrics().failures), (0, 0));
 }
 
-on_each!(postgres: a_failed_link_to_another_server_is_not_a_lost_connection);
+on_each!(networked: a_failed_link_to_another_server_is_not_a_lost_connection);
 
 async fn a_failed_link_to_another_server_is_not_a_lost_connection(kind: Kind) {
     let rig = Rig::new(kind).await;
-    let fail = Step::Try(Box::new(
-        "DO $$ BEGIN RAISE connection_failure; END $$".into(),
-    ));
+    let fail = Step::Try(Box::new(Step::from(match kind.0 {
+        Engine::Postgres => "DO $$ BEGIN RAISE connection_failure; END $$",
+        _ => "SIGNAL SQLSTATE '08S01' SET MYSQL_ERRNO = 1158",
+    })));
     for db in [rig.bare(), rig.db()] {
         db.run(How::Execute, [fail.clone(), INSERT.into()])
             .await

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use super::rules::{
     audit::Counters,
     hosts::Role,
-    lost::{ServerId, SessionId, Sessions},
+    lookup::{ServerId, SessionId, Sessions},
 };
 
 /// The rows that some SQL selected, as text. A null is empty.

@@ -9,7 +9,7 @@ use crate::{
         audit::Counters,
         fault::FaultKind,
         hosts::{Role, Standing},
-        lost::{Activity, HIDDEN, ServerId, SessionId, Sessions, Sight},
+        lookup::{Activity, HIDDEN, ServerId, SessionId, Sessions, Sight},
     },
 };
 
@@ -325,7 +325,8 @@ pub fn fault(number: u16) -> FaultKind {
         1820 => FaultKind::Stale,
         1153 => FaultKind::OutOfStep,
         4031 => FaultKind::SessionEnded,
-        1053 | 1152 | 1154..=1161 | 1927 | 2006 | 2013 => FaultKind::Lost,
+        1154..=1161 => FaultKind::Network,
+        1053 | 1152 | 1927 | 2006 | 2013 => FaultKind::Lost,
         1030 | 1047 => FaultKind::Damaged,
         _ => FaultKind::Answered,
     }

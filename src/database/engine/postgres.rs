@@ -6,7 +6,7 @@ use crate::{
     database::rules::{
         fault::FaultKind,
         hosts::{Role, Standing},
-        lost::{Activity, ServerId, SessionId, Sessions, Sight},
+        lookup::{Activity, ServerId, SessionId, Sessions, Sight},
     },
 };
 

@@ -272,6 +272,7 @@ impl<C: Connection> Monitor<C> {
             connections: inspection.connections,
             idle: inspection.idle,
             has_statements: inspection.longest_wait > 0,
+            is_out_of_sight: inspection.is_fully_leased && inspection.longest_wait == 0,
             has_control: self.control.is_some(),
             awaits_credentials: pool.connector.awaits_credentials(),
             need,

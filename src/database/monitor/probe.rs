@@ -16,7 +16,7 @@ use crate::{
         rules::{
             health::ProbeResult,
             hosts::{Role, Standing},
-            lost::{Lookup, SessionId},
+            lookup::{Lookup, SessionId},
         },
     },
 };

@@ -76,6 +76,11 @@ impl<C: Connection> State<C> {
     /// The same, for a caller who has to wait, and so depends on the monitor.
     pub fn rely_on_monitor(&mut self, pool: &Pool<C>, now: Millis, steps: &mut Vec<Step<C>>) {
         self.rouse(pool, now, steps);
+        self.leave_deputy(now, steps);
+    }
+
+    /// Has a deputy look after a monitor that is on another runtime.
+    pub fn leave_deputy(&mut self, now: Millis, steps: &mut Vec<Step<C>>) {
         let attention = &mut self.attention;
         let has_deputy = (attention.deputy_at).is_some_and(|at| now < at + 2 * MONITOR_STALLED);
         if !has_deputy && attention.runtime != this_runtime() {

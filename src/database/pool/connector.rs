@@ -23,7 +23,8 @@ use crate::{
         engine::{Identity, value},
         rules::{
             hosts::{Hosts, Target},
-            lost::{Servers, SessionId},
+            lookup::SessionId,
+            lost::Servers,
             timing::{GOODBYE, TRUSTED_IDLE},
         },
         vitals::{Vitals, spawn},
@@ -280,7 +281,7 @@ impl<C: Connection> Connector<C> {
             !returned.is_some_and(|returned| is_trusted(returned, vitals, vitals.now()))
         };
         let must_check = must_check || connection.key().is_some_and(is_doubtful);
-        if self.pooler_test.is_due::<C>() {
+        if self.pooler_test.awaits_first_login::<C>() {
             let identify = Box::pin(self.identify(&mut connection, false));
             identify.await.map_err(|_| Miss::Check {
                 vetted: vitals.losses(),

@@ -43,7 +43,7 @@ impl<C: Connection> Pool<C> {
         self.connector.reset_hosts();
         self.connector.revision.fetch_add(1, SeqCst);
         let mut state = lock(&self.state);
-        (state.login_failure, state.refused_at) = (None, None);
+        state.login_failure = None;
         self.vitals.bell.notify_one();
     }
 }

@@ -19,7 +19,8 @@ use crate::{
     database::{
         backend::{Connection, Limits, Rows, is_local},
         rules::{
-            lost::{Finding, Lookup, Servers, Sight, Trail, Wait, judge},
+            lookup::{Lookup, Sight},
+            lost::{Finding, Servers, Trail, Wait, judge},
             session::{Holder, Sent, Session, Wire},
             supply::Way,
             timing::{
@@ -67,6 +68,7 @@ pub struct Inspection {
     pub is_holding_back: bool,
     /// Every slot is taken, and callers are giving up in the queue.
     pub is_overloaded: bool,
+    pub is_fully_leased: bool,
     pub connections: usize,
     pub idle: usize,
     /// How soon after the last one the server is to be asked about its sessions, if at all.
@@ -98,6 +100,11 @@ impl Busy {
             let request = session.in_flight.filter(|_| self.tracker.is_parked());
             request.map(|request| request.since)
         })
+    }
+
+    /// The same, if it has waited long enough to be called stuck.
+    fn long_wait(&self, now: Millis) -> Option<Millis> {
+        (self.waiting_since()).filter(|since| now >= since + STUCK_AFTER)
     }
 
     /// What is known of a wait that began at `since`.
@@ -153,7 +160,7 @@ impl<C: Connection> Pool<C> {
             let is_full = state
                 .login_failure
                 .as_ref()
-                .is_some_and(|cause| cause.kind() == CauseKind::TooManyConnections);
+                .is_some_and(|(cause, _)| cause.kind() == CauseKind::TooManyConnections);
             // sqlx's pool retries a login to a full server in silence, and a pooler makes it wait.
             let hides_fullness = lender.is_some() || self.connector.pooler_test.has_found_pooler();
             let mut inspection = Inspection {
@@ -169,6 +176,7 @@ impl<C: Connection> Pool<C> {
                 is_holding_back: false,
                 is_overloaded: state.held() >= state.queue.size
                     && state.queue.is_losing_callers(now),
+                is_fully_leased: state.leases.len() - state.stranded >= state.queue.size,
                 connections: state.connections(lender),
                 idle: state.idle.len() + lender.map_or(0, |lender| lender.idle),
                 lookup_gap: state
@@ -265,16 +273,8 @@ impl<C: Connection> Pool<C> {
             if is_new_login {
                 servers.note_login(&lookup.sessions.server, lookup.asked_at, now);
             }
-            let is_waiting = |busy: &Busy| {
-                busy.waiting_since()
-                    .is_some_and(|at| now >= at + STUCK_AFTER)
-            };
-            let waiting = state
-                .leases
-                .iter()
-                .filter(|(_, busy)| is_waiting(busy))
-                .count();
-            let any_sight = lookup.sessions.sight_of_any(waiting);
+            let waiting = (state.leases.iter()).filter_map(|(_, busy)| busy.long_wait(now));
+            let any_sight = lookup.sessions.sight_of_any(waiting.count());
             let (mut lost, mut stranded) = (Vec::new(), Vec::new());
             // A lookup speaks only for the host that the pool is on.
             for (index, busy) in state
@@ -443,7 +443,7 @@ impl<C: Connection> State<C> {
             }
         }
         inspection.is_holding_back =
-            inspection.longest_wait >= slow && self.queue.demand(now) < self.queue.len();
+            inspection.longest_wait >= slow && self.queue.is_holding_back(now);
         left_behind
             .into_iter()
             .for_each(|index| self.strand(index, now));
@@ -451,12 +451,12 @@ impl<C: Connection> State<C> {
 
     /// Tells the queue which leases are stuck, and has the server asked where that decides who waits.
     fn review_shares(&mut self, now: Millis, inspection: &mut Inspection) {
-        let is_holding_back = self.queue.demand(now) < self.queue.len();
+        let is_holding_back = self.queue.is_holding_back(now);
         let is_crowded = 2 * self.leases.len() > self.queue.size;
         self.queue.has_idle_holder = false;
         for (_, busy) in &mut self.leases {
             let waiting_since = busy.waiting_since();
-            let long_wait = waiting_since.filter(|since| now >= since + STUCK_AFTER);
+            let long_wait = waiting_since.and_then(|_| busy.long_wait(now));
             let sight = long_wait.and_then(|since| busy.sight::<C>(since));
             match sight {
                 None if is_holding_back && long_wait.is_some() => {

@@ -39,7 +39,7 @@ use super::{
     backend::{Backend, Connection, Hook, PoolStatus, Rows},
     rules::{
         kinds::Kind,
-        lost::SessionId,
+        lookup::SessionId,
         queue::{Request, Ticket},
         timing::{CLOSE_LIMIT, TICK},
     },
@@ -182,7 +182,7 @@ impl<C: Connection> Pool<C> {
             {
                 request.kind = Kind::Nobody;
             }
-            state.rely_on_monitor(self, now, steps);
+            state.leave_deputy(now, steps);
             let (reply, turn) = oneshot::channel();
             let ticket = Some(state.queue.push(request, reply, now));
             Ok(Entry::Queued(Place {

@@ -124,7 +124,7 @@ impl<C: Connection> Drop for Report<C> {
                 (Some(opening), Some(Ok(mut pooled))) => {
                     if opening.way == Way::Login {
                         state.supply.note_login(opening.since, now);
-                        (state.login_failure, state.refused_at) = (None, None);
+                        state.login_failure = None;
                         // However short its life, a caller who is waiting now gets it.
                         pooled.expires = pooled.expires.max(now + 1);
                     }

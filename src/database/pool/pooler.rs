@@ -34,7 +34,8 @@ impl PoolerTest {
         self.has_found_pooler.load(Relaxed)
     }
 
-    pub fn is_due<C: Connection>(&self) -> bool {
+    /// Whether no connection has yet shown if there is a pooler.
+    pub fn awaits_first_login<C: Connection>(&self) -> bool {
         C::DIALECT.is_some_and(|dialect| dialect.server.is_some()) && !self.is_done.load(Relaxed)
     }
 }
@@ -47,7 +48,7 @@ impl<C: Connection> Connector<C> {
     /// Runs the test ahead of the pool's first statement, if there is a pooler.
     pub(super) async fn examine_pooler_once(self: &Arc<Self>, is_behind_pooler: bool) {
         (self.pooler_test.has_found_pooler).store(is_behind_pooler, Relaxed);
-        if is_behind_pooler && self.pooler_test.is_due::<C>() {
+        if is_behind_pooler && self.pooler_test.awaits_first_login::<C>() {
             let mut ran_at = self.pooler_test.ran_at.lock().await;
             if ran_at.is_none() {
                 self.examine_pooler(&mut ran_at).await;

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     caller::Caller,
-    cause::{Cause, CauseKind},
+    cause::Cause,
     circuit::{CircuitState, Millis, millis},
     database::{
         backend::{Connection, Limits, PoolStatus},
@@ -28,7 +28,7 @@ use crate::{
             fate::{Fate, fate},
             health::Outage,
             kinds::Claim,
-            lost::SessionId,
+            lookup::SessionId,
             queue::{Queue, Request, Turn},
             session::Sent,
             supply::{Opening, Stock, Supply, Way},
@@ -112,10 +112,8 @@ pub struct State<C: Connection> {
     pub leases: Slab<Busy>,
     pub stranded: usize,
     pub errands: VecDeque<Errand>,
-    /// Why the latest login failed, if it did.
-    pub login_failure: Option<Cause>,
-    /// When the server last refused the user or the password, if it has taken no login since.
-    pub refused_at: Option<Millis>,
+    /// Why the latest login failed, if it did, and when.
+    pub login_failure: Option<(Cause, Millis)>,
     pub trouble: Option<Trouble>,
     pub attention: Attention,
     pub used_at: Option<Millis>,
@@ -135,7 +133,6 @@ impl<C: Connection> State<C> {
             stranded: 0,
             errands: VecDeque::new(),
             login_failure: None,
-            refused_at: None,
             trouble: None,
             attention: Attention::default(),
             used_at: None,
@@ -186,8 +183,8 @@ impl<C: Connection> State<C> {
     pub fn explain_wait(&self, waited: Millis) -> Option<Cause> {
         let is_connecting = self.leases.is_empty() && !self.supply.openings().is_empty();
         let timed_out = || Cause::timed_out("connecting", Duration::from_millis(waited));
-        self.login_failure
-            .clone()
+        (self.login_failure.clone())
+            .map(|(cause, _)| cause)
             .filter(|cause| {
                 self.leases.is_empty() || (cause.is_from_hook && self.held() < self.queue.size)
             })
@@ -312,7 +309,9 @@ impl<C: Connection> State<C> {
         let (mut lendable, mut wakeup) = (self.lendable(lender), Wakeup::new(now));
         let demand = self.queue.demand(now);
         // Each refusal may bring the account closer to being locked, so it takes a new caller to try again.
-        let may_log_in = self.refused_at < self.used_at || (self.held() == 0 && demand > 0);
+        let lacks_new_caller = (self.login_failure.as_ref())
+            .is_some_and(|(cause, at)| cause.is_refused_login() && Some(*at) >= self.used_at);
+        let may_log_in = !lacks_new_caller || (self.held() == 0 && demand > 0);
         loop {
             let stock = Stock {
                 demand,
@@ -437,12 +436,10 @@ impl<C: Connection> State<C> {
             self.refuse_all(&Refusal::Failed(cause.clone()), steps);
         }
         self.supply.note_failed_login(now);
-        let is_refused = cause.kind() == CauseKind::LoginRejected && !cause.is_from_hook;
-        self.refused_at = is_refused.then_some(now);
         // A probe would only be refused too, and could not open the circuit.
-        if !(is_refused && self.held() > 0) {
+        if !(cause.is_refused_login() && self.held() > 0) {
             pool.vitals.suspect();
         }
-        self.login_failure = Some(cause);
+        self.login_failure = Some((cause, now));
     }
 }

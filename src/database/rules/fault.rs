@@ -24,6 +24,8 @@ pub enum FaultKind {
     NoTransaction,
     /// The session holds something outdated, and will keep failing until it is replaced.
     Stale,
+    /// The server reports a network error, which may be that of a link of its own to another server.
+    Network,
     /// A prepared statement with this name exists already, or does not exist.
     StatementName,
     /// The statement did not run, and the connection cannot be used again.

@@ -5,9 +5,9 @@
 //! at all is answered for two seconds.
 
 use super::timing::{
-    ASLEEP_AFTER, CONFIRMING_GAP, CONTROL_IS_MUTE, EARLY_PROBE_GAP, LATE_PROBE_GAP,
-    LEAST_PROBE_TIME, PROBE_IS_LATE, PROBE_REPLACED, REFUSED_LOGIN_GAP, SILENCE, SUSPICIOUS_QUIET,
-    UNHURRIED_PROBE_GAP, Wakeup,
+    ASLEEP_AFTER, CONFIRMING_GAP, CONTROL_IS_MUTE, EARLY_PROBE_GAP, FIRST_REFUSAL_GAP,
+    LATE_PROBE_GAP, LEAST_PROBE_TIME, PROBE_IS_LATE, PROBE_REPLACED, REFUSED_LOGIN_GAP, SILENCE,
+    SUSPICIOUS_QUIET, UNHURRIED_PROBE_GAP, Wakeup,
 };
 use crate::{
     cause::{Cause, CauseKind},
@@ -65,6 +65,8 @@ pub struct Evidence<'a> {
     pub idle: usize,
     /// Some statement has been sent, and its connection has not been closed.
     pub has_statements: bool,
+    /// Every slot is leased, and no lease is seen to be waiting for the server.
+    pub is_out_of_sight: bool,
     pub has_control: bool,
     /// Every login that is under way is waiting for the application, and none for the server.
     pub awaits_credentials: bool,
@@ -133,7 +135,8 @@ struct Doubt {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Reach {
     Unknown,
-    /// It has been reported, and the circuit is left alone while it may be waking or logging in.
+    /// It has been reported, and the circuit is left alone while it may be waking, logging in, or
+    /// answering where that cannot be seen.
     Slow,
     Down,
 }
@@ -150,6 +153,8 @@ pub struct Health {
     next_probe_at: Millis,
     /// A login has been refused, so no probe logs in before this unless someone asks for one.
     rests_until: Millis,
+    /// A probe's login has been refused since the last one that was taken.
+    was_refused: bool,
     abandoned_logins: u32,
     turned_at: Millis,
 }
@@ -320,7 +325,7 @@ impl Health {
                 actions.push(Action::Report(Ok(())));
                 self.stop_both(actions);
                 if via == Via::Login {
-                    self.abandoned_logins = 0;
+                    (self.abandoned_logins, self.was_refused) = (0, false);
                 }
                 self.probed_at = Some(now);
                 self.note_life(evidence, now, actions);
@@ -329,8 +334,12 @@ impl Health {
             ProbeResult::Failed(cause) => cause,
         };
         actions.push(Action::Report(Err(cause.clone())));
-        if cause.kind() == CauseKind::LoginRejected && !cause.is_from_hook {
-            self.rests_until = now + REFUSED_LOGIN_GAP;
+        if cause.is_refused_login() {
+            let gap = match std::mem::replace(&mut self.was_refused, true) {
+                true => REFUSED_LOGIN_GAP,
+                false => FIRST_REFUSAL_GAP,
+            };
+            self.rests_until = now + gap;
         }
         // A server that is full or refuses the login is there, and keeps serving whom it has let in.
         // So does one that is shutting down and has not ended the statements that it is running.
@@ -516,13 +525,13 @@ impl Health {
             .iter()
             .flatten()
             .any(|&(_, via)| via == Via::Control);
-        let is_refusing = evidence.connections == 0
-            && !is_asking_control
-            && doubt
-                .failure
-                .as_ref()
-                .is_some_and(|cause| cause.kind() != CauseKind::TimedOut);
-        let reach = if doubt.reach == Reach::Down || is_refusing || has_lasted(limit) {
+        let is_refused =
+            (doubt.failure.as_ref()).is_some_and(|it| it.kind() != CauseKind::TimedOut);
+        let is_refusing = is_refused && evidence.connections == 0 && !is_asking_control;
+        // No caller needs the login, and a server that had ended would have reset those connections.
+        let may_be_serving = is_refused && evidence.is_out_of_sight;
+        let is_silent = !may_be_serving && has_lasted(limit);
+        let reach = if doubt.reach == Reach::Down || is_refusing || is_silent {
             Reach::Down
         } else if doubt.reach == Reach::Slow || has_lasted(usual) {
             Reach::Slow

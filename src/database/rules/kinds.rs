@@ -12,7 +12,7 @@ use std::{hash::Hasher, panic::Location};
 use rustc_hash::{FxHashMap, FxHasher};
 
 use super::{
-    lost::Sight,
+    lookup::Sight,
     timing::{KIND_IN_USE, QUICK_KIND, STUCK_AFTER, TICK, UNKNOWN_KIND},
 };
 use crate::circuit::Millis;
@@ -97,6 +97,24 @@ impl Record {
         } else {
             Sight::Blocked
         }
+    }
+
+    /// Whether it has served a call that came after all of its stuck ones.
+    fn is_mixed(&self) -> bool {
+        self.overdue > 0 && self.succeeded_since > self.overdue_since
+    }
+
+    /// How many of the `reserve` its stuck leases may take. A stuck call site or new text may have
+    /// healthy work too, and a statement other rows. They get one to show it, and then all but the last.
+    fn share_of_reserve(&self, kind: Kind, reserve: usize) -> usize {
+        let may_be_mixed =
+            matches!(kind, Kind::Site(_) | Kind::New) || self.sight() != Sight::Blocked;
+        let wanted = if self.is_mixed() {
+            reserve
+        } else {
+            may_be_mixed.into()
+        };
+        wanted.min(reserve - 1)
     }
 
     /// Calls that waited for one lock end together. Those that are merely slow overlap, and end apart.
@@ -202,27 +220,21 @@ impl Kinds {
     /// Whether `kind` may take one more connection of a pool of `size`.
     pub fn admits(&self, kind: Kind, size: usize, now: Millis) -> bool {
         let reserve = if size < 3 { 0 } else { (size + 2) / 5 };
-        let record = self.records.get(&kind);
-        // A stuck call site or new text may have healthy work too, and a statement other rows. They
-        // get one of the reserved connections to show it, and then all but the last.
-        let shared = if self.is_mixed(kind) {
-            reserve.saturating_sub(1)
-        } else {
-            let may_be_mixed =
-                matches!(kind, Kind::Site(_) | Kind::New) || self.sight(kind) != Sight::Blocked;
-            usize::from(may_be_mixed && reserve > 1)
+        let can_be_held = reserve > 0 && kind != Kind::Nobody;
+        let Some(record) = self.records.get(&kind).filter(|_| can_be_held) else {
+            return true;
         };
         // Whatever holds up one lease of a kind is likely to hold up its younger ones.
-        let younger = record
-            .filter(|record| record.overdue > 0 && kind != Kind::New)
-            .map_or(0, |record| record.leases - record.overdue - record.unproven);
-        if reserve == 0 || kind == Kind::Nobody || self.stuck + younger < size - reserve + shared {
+        let younger = match record.overdue > 0 && kind != Kind::New {
+            true => record.leases - record.overdue - record.unproven,
+            false => 0,
+        };
+        let has_room =
+            self.stuck + younger < size - reserve + record.share_of_reserve(kind, reserve);
+        let is_other = |other: &Arrival| !other.is_of(kind) && now < other.at + KIND_IN_USE;
+        if has_room || !self.in_use.iter().flatten().any(is_other) {
             return true;
         }
-        let is_other = |other: &Arrival| !other.is_of(kind) && now < other.at + KIND_IN_USE;
-        let Some(record) = record.filter(|_| self.in_use.iter().flatten().any(is_other)) else {
-            return true;
-        };
         if kind == Kind::New {
             // One stuck statement was new once too, and says nothing of the others.
             return record.unproven + record.overdue < size.div_ceil(2);
@@ -251,10 +263,8 @@ impl Kinds {
         self.leases
     }
 
-    /// Whether it has served a call that came after all of its stuck ones.
     pub fn is_mixed(&self, kind: Kind) -> bool {
-        let record = self.records.get(&kind);
-        record.is_some_and(|it| it.overdue > 0 && it.succeeded_since > it.overdue_since)
+        self.records.get(&kind).is_some_and(Record::is_mixed)
     }
 
     pub fn sight(&self, kind: Kind) -> Sight {

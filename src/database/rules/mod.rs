@@ -1,11 +1,13 @@
 //! The decisions. Nothing here does I/O, takes a lock or reads a clock: each rule is handed the time.
 
+pub mod admission;
 pub mod audit;
 pub mod fate;
 pub mod fault;
 pub mod health;
 pub mod hosts;
 pub mod kinds;
+pub mod lookup;
 pub mod lost;
 pub mod order;
 pub mod queue;

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use super::{
     kinds::{Claim, Kind, Kinds},
-    lost::Sight,
+    lookup::Sight,
     order::Order,
     timing::{BACKGROUND_TURN, HELD_BEHIND_ROWS, HELD_TO_SEE, WORTH_A_TRY},
 };
@@ -252,6 +252,11 @@ impl<W> Queue<W> {
             .iter()
             .filter(|line| !line.waiters.is_empty() && self.is_moving(line, now));
         moving.map(|line| line.waiters.len()).sum()
+    }
+
+    /// Whether some waiters could not, because their kind is at its share.
+    pub fn is_holding_back(&self, now: Millis) -> bool {
+        self.demand(now) < self.len
     }
 
     /// Says what to do with a free connection. After `Shed`, it is to be asked again.

@@ -110,7 +110,7 @@ pub enum Wear {
     None,
     /// The driver's buffers may have grown.
     Bulky,
-    /// A setting may have to be put back.
+    /// A setting may have to be put back, which also shows whether the connection works.
     Altered,
     /// The session cannot be trusted again.
     Stale,
@@ -272,6 +272,7 @@ impl Session {
             FaultKind::Lost | FaultKind::SessionEnded => self.wire = Wire::Dead,
             FaultKind::OutOfStep => self.wire = Wire::OutOfStep,
             FaultKind::Stale => self.wear = Wear::Stale,
+            FaultKind::Network => self.wear = self.wear.max(Wear::Altered),
             FaultKind::Conflict => self.had_conflict = true,
             FaultKind::ReadOnly => self.had_refused_write |= !self.is_read_only,
             _ => {}

@@ -41,12 +41,14 @@ pub const CONTROL_YIELDS: Millis = 5_000;
 /// How long after the last refused write the monitor keeps looking for a writable server.
 pub const READ_ONLY_WATCH: Duration = Duration::from_secs(60);
 /// How long a caller waits for the verdict of the trials ahead of it.
-pub const TRIAL_WAIT: Duration = Duration::from_secs(1);
+pub const TRIAL_WAIT: Millis = 1_000;
 /// A monitor that is awake and has not run for this long is on a runtime that is not being driven.
 pub const MONITOR_STALLED: Millis = 500;
 /// The pause between probes while the login is refused and nobody calls. Each could bring the
 /// account closer to being locked.
 pub const REFUSED_LOGIN_GAP: Millis = 30_000;
+/// The pause after the first refusal, which may have crossed a change of password.
+pub const FIRST_REFUSAL_GAP: Millis = 1_000;
 /// A refused login is reason to reject callers for this long. After that they wait for another.
 pub const REFUSAL_LASTS: Millis = 600;
 /// The longest that a caller waits for a probe, when the last one is out of date.

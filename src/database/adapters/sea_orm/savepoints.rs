@@ -81,10 +81,11 @@ impl Savepoints {
                 false => entry.covers_others = true,
             }
         }
-        let mut family = vec![level];
+        let mut descendants = Vec::new();
         for entry in later {
-            match entry.parent.is_some_and(|parent| family.contains(&parent)) {
-                true => family.push(entry.level),
+            let is_family = |parent| parent == level || descendants.contains(&parent);
+            match entry.parent.is_some_and(is_family) {
+                true => descendants.push(entry.level),
                 false => entry.covers_others = true,
             }
         }

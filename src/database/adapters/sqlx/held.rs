@@ -14,11 +14,12 @@ use crate::{
         acquire::{Origin, acquire},
         backend::DatabasePool,
         guarded::Guarded,
+        label::Site,
         rules::{
             kinds::Kind,
             session::{Wear, Wire},
         },
-        transaction::{self, NotCommitted, Opening, Site},
+        transaction::{self, NotCommitted, Opening},
         watch::{Held, doomed, interrupted},
     },
     effects,
@@ -46,11 +47,6 @@ macro_rules! in_time {
 pub(super) use in_time;
 
 impl<DB: Engine, P: DatabasePool<Connection = Sqlx<DB>>> Guarded<P> {
-    /// Describes a call of `method` that hands its connection to the application.
-    pub(super) fn holder_at(&self, site: Site, method: &'static str) -> Origin {
-        self.origin(|| Kind::of_site(site)).at(site, method)
-    }
-
     /// Gets a connection whose statements keep the deadline themselves.
     pub(super) async fn lease(&self, origin: Origin) -> sqlx::Result<Conn<DB>> {
         let mut attempts = Attempts::new(self.breaker(), self.options);
@@ -118,7 +114,7 @@ impl<DB: Engine, P: DatabasePool<Connection = Sqlx<DB>>> Guarded<P> {
     pub fn acquire(&self) -> impl Future<Output = sqlx::Result<PoolConnection<DB>>> + use<DB, P> {
         let (pool, site) = (self.clone(), Location::caller());
         async move {
-            let connection = pool.hold(pool.holder_at(site, "acquire")).await?;
+            let connection = pool.hold(pool.origin_at(site, "acquire")).await?;
             Ok(pool.hand_over(connection, site))
         }
     }
@@ -162,7 +158,7 @@ impl<DB: Engine, P: DatabasePool<Connection = Sqlx<DB>>> Guarded<P> {
     ) -> impl Future<Output = sqlx::Result<Transaction<DB>>> {
         let (statement, site) = (statement.into_sql_str(), Location::caller());
         async move {
-            let connection = self.lease(self.holder_at(site, "begin")).await?;
+            let connection = self.lease(self.origin_at(site, "begin")).await?;
             self.begin_on(connection, statement, site).await
         }
     }

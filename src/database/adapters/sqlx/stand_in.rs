@@ -18,7 +18,7 @@ use super::{
     lent,
 };
 use crate::{
-    database::{acquire::try_acquire, transaction::Site, vetting::Vetted, watch::Held},
+    database::{acquire::try_acquire, label::Site, vetting::Vetted, watch::Held},
     error::ConfigError,
 };
 
@@ -86,7 +86,7 @@ impl<DB: Engine> GuardedPool<DB> {
     }
 
     fn try_lease(&self, site: Site, method: &'static str) -> Option<Conn<DB>> {
-        let origin = self.holder_at(site, method);
+        let origin = self.origin_at(site, method);
         let mut connection = try_acquire(self.connections(), origin)?;
         if let Some(history) = &mut connection.grant_mut().parts().0.history {
             history.has_been_lent = true;
@@ -159,7 +159,7 @@ impl<'c, DB: Engine> Acquire<'c> for &'_ GuardedPool<DB> {
         let (pool, site) = (self.clone(), Location::caller());
         Box::pin(async move {
             Ok(RawConnection(
-                pool.hold(pool.holder_at(site, "acquire")).await?,
+                pool.hold(pool.origin_at(site, "acquire")).await?,
             ))
         })
     }
@@ -170,7 +170,7 @@ impl<'c, DB: Engine> Acquire<'c> for &'_ GuardedPool<DB> {
     fn begin(self) -> BoxFuture<'c, sqlx::Result<sqlx::Transaction<'c, DB>>> {
         let (pool, site) = (self.clone(), Location::caller());
         Box::pin(async move {
-            let connection = pool.lease(pool.holder_at(site, "begin")).await?;
+            let connection = pool.lease(pool.origin_at(site, "begin")).await?;
             lent::begin(
                 connection,
                 pool.present_login(),

@@ -13,7 +13,7 @@ use super::super::PgClient;
 use crate::{
     breaker::lock,
     cause::Cause,
-    database::{rules::kinds::Kind, transaction::Site},
+    database::{label::Site, rules::kinds::Kind},
 };
 
 /// A lane with this many requests unanswered counts as held up, which bounds its line.

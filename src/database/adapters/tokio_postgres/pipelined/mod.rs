@@ -21,8 +21,7 @@ use self::{client::Route, lanes::Lanes, ride::Ending};
 use super::PgClient;
 use crate::{
     database::{
-        acquire::Origin, call::Intent, call_error::CallError, guarded::Guarded, rules::kinds::Kind,
-        transaction::Site,
+        acquire::Origin, call::Intent, call_error::CallError, guarded::Guarded, label::Site,
     },
     error::Error,
     retry::{Attempts, CallOptions, Setback},
@@ -55,7 +54,7 @@ impl Pipelined<'_> {
         work: impl AsyncFnOnce(PipelinedClient<'_>) -> Result<T, E> + Clone,
     ) -> impl Future<Output = Result<T, Error<E>>> {
         let (db, site) = (self.0, Location::caller());
-        let origin = db.origin(|| Kind::of_site(site)).at(site, "pipelined read");
+        let origin = db.origin_at(site, "pipelined read");
         read(db, site, origin, work).instrument(origin.label.span(db.breaker()))
     }
 }
