@@ -237,6 +237,12 @@ pub trait Connection: Send + Sized + 'static {
     /// Runs `sql`, which may be several statements, unprepared. It is needed only with a dialect.
     async fn ask(&mut self, sql: &str) -> Result<Rows, Self::Error>;
 
+    /// False while the driver may be giving each statement the reply to an earlier one. It is then
+    /// asked something, and is closed unless that has settled it.
+    fn is_in_step(&self) -> bool {
+        true
+    }
+
     /// Sends `sql` ahead of the next statement, without waiting for its reply, and says whether it
     /// did, even if it has failed already. It is called only while nothing else is running.
     fn send(&self, _sql: &'static str) -> bool {

@@ -32,6 +32,7 @@ pub fn release<C: Connection>(
     let means = Means {
         can_cancel: grant.pooled().session.is_some() || is_local::<C>(),
         has_after_release: grant.pool().has_after_release,
+        may_be_behind: !grant.pooled().connection.is_in_step(),
     };
     let (disposition, answered_at, is_typical, was_cut_off) = grant.tracker.session(|session| {
         (
@@ -107,6 +108,10 @@ async fn tidy<C: Connection>(
     let settings: Vec<_> = restore.into_iter().chain(recovery.undo).collect();
     if !settings.is_empty() {
         grant.ask(&settings.join("; ")).await.ok()?;
+    }
+    if !grant.pooled().connection.is_in_step() {
+        grant.ask(dialect.probe).await.ok()?;
+        grant.pooled().connection.is_in_step().then_some(())?;
     }
     if session.had_refused_write {
         confirm_read_only(grant).await?;

@@ -1,7 +1,7 @@
 //! A helper that takes `impl Acquire` gets what the handle's own `begin()` would give it.
 
-use sqlx::{Acquire, Executor, MySql, Postgres, Sqlite};
-use support::{rival::INSERT, server::POSTGRES};
+use sqlx::{Acquire, Executor, MySql, Postgres, Sqlite, postgres::PgPoolCopyExt};
+use support::rival::INSERT;
 
 use crate::prelude::*;
 
@@ -94,26 +94,35 @@ async fn lent_transactions_follow_a_failover() {
 }
 
 #[tokio::test]
-async fn a_full_server_still_lends_a_transaction() {
+async fn lending_needs_no_login() {
     let rig = Rig::new(kinds::postgres).await;
-    let db = GuardedPool::<Postgres>::builder(rig.url())
-        .max_size(1)
-        .after_connect(|c| Box::pin(async { c.execute("SET app.tenant = 'A'").await.map(drop) }))
-        .build()
-        .unwrap();
-    db.execute(async |c| c.execute("SELECT 1").await)
-        .await
-        .unwrap();
-    let sessions = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()";
-    let sessions = rig.admin.number(sessions).await;
-    POSTGRES.psql(&format!(
-        "ALTER DATABASE {} CONNECTION LIMIT {sessions}",
-        rig.name
-    ));
-    for _ in 0..2 {
-        let tenant = ask(&db.deadline(ms(10_000)), "SHOW app.tenant").await;
-        assert_eq!(tenant.unwrap(), "A");
+    macro_rules! lend {
+        ($options:expr) => {{
+            rig.proxy().heal();
+            let options = $options.max_connections(1).acquire_timeout(ms(5_000));
+            let db = options.connect(&rig.url()).await.unwrap();
+            let session = "SELECT pg_backend_pid()::text";
+            let own: String = sqlx::query_scalar(session).fetch_one(&db).await.unwrap();
+            rig.proxy().refuse();
+            assert_eq!(ask(&db, session).await.unwrap(), own);
+            let mut copy = db.copy_in_raw("COPY t (id) FROM STDIN").await.unwrap();
+            copy.send(&b"1\n"[..]).await.unwrap();
+            assert_eq!(copy.finish().await.unwrap(), 1);
+            assert_eq!(ask(&db, session).await.unwrap(), own);
+        }};
     }
-    let refusal = format!("too many connections for database \"{}\"", rig.name);
-    assert!(POSTGRES.log().contains(&refusal), "the server was not full");
+    lend!(sqlx::postgres::PgPoolOptions::new());
+    lend!(PoolOptions::<Postgres>::new());
+}
+
+#[tokio::test]
+async fn a_pool_that_has_taken_in_a_probe_s_slow_login_can_lend() {
+    let rig = Rig::new(kinds::postgres).await;
+    let db = GuardedPool::<Postgres>::connect_lazy(&rig.url()).unwrap();
+    rig.proxy().go_down();
+    ask(&db, "SELECT 'down'").await.unwrap_err();
+    rig.proxy().heal();
+    rig.proxy().delay_handshake(ms(700));
+    eventually("it has a connection", async || db.num_idle() == 1).await;
+    assert_eq!(ask(&db, "SELECT 'up'").await.unwrap(), "up");
 }

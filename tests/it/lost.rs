@@ -150,3 +150,20 @@ async fn a_statement_on_the_server_that_the_address_has_left_is_not_lost(kind: K
     rig.proxy().switch(twin.port);
     db.statement(rig.sleep(4.0)).await.unwrap();
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_statement_that_waits_for_a_thread_pool_is_not_taken_for_lost() {
+    let mut server = Server::mysql();
+    // MySQL's free edition has none, so there an idle session does show that the statement is lost.
+    let has_thread_pool = support::server::is_mariadb();
+    if has_thread_pool {
+        server.restart_with("--thread-handling=pool-of-threads");
+    }
+    let rig = Rig::on(kinds::mysql, Some(&server)).await;
+    let db = rig.db();
+    db.statement("SELECT 1").await.unwrap();
+    // The server lists it as idle, just as it does one that is queued.
+    rig.proxy().trap("held", Trap::Freeze);
+    let cause = cause_kind(db.within(6_000).statement("SELECT 1 AS held").await);
+    assert_eq!(cause == CauseKind::TimedOut, has_thread_pool, "{cause:?}");
+}

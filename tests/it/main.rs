@@ -209,6 +209,7 @@ mod manual;
 mod memory;
 mod neighbours;
 mod no_new_connections;
+mod out_of_step;
 mod outages;
 mod overload;
 mod pgbouncer;

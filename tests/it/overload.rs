@@ -200,3 +200,33 @@ async fn a_wrapped_pool_is_asked_for_no_more_connections_than_it_has() {
     assert!(join_all((0..50).map(call)).await.iter().all(Result::is_err));
     assert_eq!(db.pool().0.load(SeqCst), 8);
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_flood_of_quick_calls_does_not_starve_slower_ones_after_a_stall() {
+    let rig = Rig::new(kinds::postgres).await;
+    let sql = |name: &str, seconds| format!("{} AS {name}", rig.sleep(seconds));
+    let load = async |db: Db| {
+        // The first run teaches it that exports are long, beside which the batch is cheap.
+        join_all([(); 2].map(|()| db.statement(sql("export", 4.0)))).await;
+        tokio::spawn(db.statement(sql("export", 15.0)));
+        let is_over = AtomicBool::new(false);
+        let batch = join_all((0..24).map(async |_| {
+            while !is_over.load(SeqCst) {
+                db.statement(sql("batch", 0.04)).await.unwrap();
+            }
+        }));
+        let stall = async {
+            pause(1_500).await;
+            join_all((0..9).map(|_| db.statement(sql("stall", 2.5)))).await
+        };
+        let web = async {
+            let call = |_| leave_after(1_500, db.statement(sql("web", 0.4)));
+            let replies = traffic(96, 125, call).await;
+            is_over.store(true, SeqCst);
+            served(&replies[56..])
+        };
+        tokio::join!(web, batch, stall).0
+    };
+    let (ours, bare) = tokio::join!(load(rig.db()), load(rig.bare()));
+    assert!(ours >= 30 && bare >= 30, "{ours} and {bare} of 40");
+}

@@ -114,3 +114,23 @@ async fn a_pooler_s_refusals_are_told_apart(kind: Kind) {
         Err(CauseKind::TooManyConnections)
     );
 }
+
+#[tokio::test]
+async fn statements_left_from_before_a_pooler_kept_them_apart_refuse_nobody() {
+    let rig = Rig::new(kinds::postgres).await;
+    let keeps_them_apart = Server::pgbouncer_tracks_statements();
+    let settings = match keeps_them_apart {
+        true => "max_prepared_statements = 100",
+        false => "",
+    };
+    let pooler = Server::pgbouncer(rig.port, settings);
+    let open = |pool| {
+        let kind = Kind(Engine::Postgres, pool);
+        Db::open(kind, &rig.url_at(pooler.port), 1, Config::for_database())
+    };
+    let leftover = open(Pool::Bare).statement("PREPARE sqlx_s_99 AS SELECT 1");
+    leftover.await.unwrap();
+    pause(5_100).await;
+    let prepared = open(Pool::BuiltIn).statement(Step::One("SELECT 1::bigint".into()));
+    assert_eq!(prepared.await.is_ok(), keeps_them_apart);
+}

@@ -169,7 +169,7 @@ pub struct Server {
 /// How to learn whether statements that are prepared by name cross the sessions of a pooler.
 #[derive(Debug)]
 pub struct Names {
-    /// Selects a row if the session holds a statement that a driver has named.
+    /// Selects a row if the session holds a statement that a driver has just named.
     pub any: &'static str,
     /// The statement that is prepared for the test.
     pub marker: &'static str,

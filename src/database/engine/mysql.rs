@@ -158,6 +158,7 @@ fn read_identity(rows: &Rows) -> Identity {
 /// While a session runs a trigger or a routine that another user defined, it is listed as that
 /// user's, and so hidden. Its lock still shows it, and so does the count of running threads.
 /// MariaDB lists an idle session as `Killed` from a cancel until its next statement.
+/// A request that is queued for a thread pool is listed as idle too, so there it takes 30 s to tell.
 /// A wait for a row lock has no state of its own, and an ordinary account sees only their count.
 fn sessions(leases: &[Option<Arc<SessionId>>]) -> String {
     let by_lock = |session: &Arc<SessionId>| {
@@ -169,7 +170,8 @@ fn sessions(leases: &[Option<Arc<SessionId>>]) -> String {
     format!(
         "SELECT {}, {}, VERSION() NOT LIKE '%MariaDB%' AND @@event_scheduler = 'ON'; \
          SHOW GLOBAL STATUS WHERE Variable_name IN ('Innodb_row_lock_current_waits', 'Threads_running'); \
-         SELECT id, command = 'Sleep' OR (command = 'Killed' AND info IS NULL), time, \
+         SELECT id, (command = 'Sleep' OR (command = 'Killed' AND info IS NULL)) \
+         AND (@@thread_handling = 'one-thread-per-connection' OR time >= 30), time, \
          state FROM information_schema.processlist \
          WHERE {} AND id <> CONNECTION_ID(){}",
         is_read_only!(),

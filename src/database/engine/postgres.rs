@@ -123,7 +123,12 @@ pub const DIALECT: Dialect = Dialect {
         ],
         read_role,
         names: Some(Names {
-            any: concat!("SELECT 1 ", named_by_a_driver!()),
+            // Older ones may be from before the pooler was told to keep them apart.
+            any: concat!(
+                "SELECT 1 ",
+                named_by_a_driver!(),
+                " AND prepare_time > clock_timestamp() - interval '5 seconds'"
+            ),
             marker: "SELECT 1 AS circuit_breaker",
             remove_marker: concat!(
                 "DO $$ DECLARE marker text; BEGIN FOR marker IN SELECT name ",

@@ -65,6 +65,8 @@ pub enum Aftercare {
 pub struct Means {
     pub can_cancel: bool,
     pub has_after_release: bool,
+    /// Its driver may be giving each statement the reply to an earlier one.
+    pub may_be_behind: bool,
 }
 
 pub fn disposition(session: &Session, means: Means) -> Disposition {
@@ -93,7 +95,8 @@ pub fn disposition(session: &Session, means: Means) -> Disposition {
         && session.in_flight.is_none()
         && matches!(session.tx, Tx::None | Tx::Committed | Tx::RolledBack)
         && session.wear == Wear::None
-        && !session.had_refused_write;
+        && !session.had_refused_write
+        && !means.may_be_behind;
     if is_clean && then == Aftercare::Keep && !means.has_after_release {
         return Disposition::Reuse;
     }

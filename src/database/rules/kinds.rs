@@ -158,6 +158,7 @@ pub struct Claim {
     pub since: Millis,
     /// How long its kind usually took when it began.
     expected: Millis,
+    is_cheap: bool,
     has_met_lock: bool,
     standing: Standing,
 }
@@ -176,6 +177,8 @@ pub struct Kinds {
     /// Unproven and overdue leases of all kinds.
     stuck: usize,
     leases: usize,
+    /// The leases whose kind was cheap when they began.
+    cheap_leases: usize,
     /// The sum of the leases' expected times.
     expected: Millis,
     /// The last two kinds that arrived while they had no overdue lease, and when.
@@ -263,6 +266,10 @@ impl Kinds {
         self.leases
     }
 
+    pub fn cheap_leases(&self) -> usize {
+        self.cheap_leases
+    }
+
     pub fn is_mixed(&self, kind: Kind) -> bool {
         self.records.get(&kind).is_some_and(Record::is_mixed)
     }
@@ -275,14 +282,18 @@ impl Kinds {
 
     /// Whether its calls take far less time than those that hold the pool now.
     pub fn is_cheap(&self, kind: Kind) -> bool {
-        let typical = self.records.get(&kind).and_then(|record| record.typical);
+        self.is_cheap_at(self.records.get(&kind).and_then(|record| record.typical))
+    }
+
+    fn is_cheap_at(&self, typical: Option<Millis>) -> bool {
         typical.is_some_and(|typical| CHEAP_RATIO * (typical + 1) <= self.mean_lease())
     }
 
     pub fn claim(&mut self, kind: Kind, now: Millis) -> Claim {
         let record = self.record(kind);
         record.leases += 1;
-        let expected = record.typical.unwrap_or(0);
+        let typical = record.typical;
+        let expected = typical.unwrap_or(0);
         let mut standing = Standing::OnTime;
         if expected <= QUICK_KIND {
             if record.unproven == 0 {
@@ -292,12 +303,15 @@ impl Kinds {
             standing = Standing::Unproven(record.proofs);
             self.stuck += 1;
         }
+        let is_cheap = self.is_cheap_at(typical);
+        self.cheap_leases += usize::from(is_cheap);
         self.leases += 1;
         self.expected += expected;
         Claim {
             kind,
             since: now,
             expected,
+            is_cheap,
             has_met_lock: false,
             standing,
         }
@@ -347,6 +361,7 @@ impl Kinds {
     pub fn release(&mut self, claim: &Claim, is_typical: bool, now: Millis) {
         let took = now.saturating_sub(claim.since);
         self.leases -= 1;
+        self.cheap_leases -= usize::from(claim.is_cheap);
         self.expected -= claim.expected;
         let record = self.uncount(claim);
         record.leases -= 1;

@@ -1,7 +1,7 @@
 //! Who gets the next connection.
 //!
 //! Callers wait in lines, each with [its own order](super::order). Calls that cost the pool little
-//! have one of their own, since refusing them would make room for nobody.
+//! have one of their own, and go first in an overload until they hold half of it.
 
 use std::collections::BTreeMap;
 
@@ -100,6 +100,8 @@ impl<W> Line<W> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Rank {
     StarvingBackground,
+    /// It is overloaded, and cheap calls have taken their half of the pool.
+    CrowdedOut,
     Usual,
     Overloaded,
     Background,
@@ -296,15 +298,17 @@ impl<W> Queue<W> {
     }
 
     fn choose(&self, now: Millis) -> Option<(usize, Ticket)> {
+        let has_cheap_half = self.kinds.cheap_leases() >= self.kinds.leases().div_ceil(2).max(1);
         let candidates = self.lines.iter().enumerate().filter_map(|(index, line)| {
             let oldest = line.oldest().filter(|_| self.is_moving(line, now))?;
             let (ticket, is_out_of_turn) = line.front(now)?;
             let starves = now >= oldest.max(self.background_served_at) + BACKGROUND_TURN;
-            let rank = match line.is_background {
-                true if starves => Rank::StarvingBackground,
-                true => Rank::Background,
-                false if is_out_of_turn && line.class != Class::Cheap => Rank::Overloaded,
-                false => Rank::Usual,
+            let rank = match line.class {
+                _ if line.is_background && starves => Rank::StarvingBackground,
+                _ if line.is_background => Rank::Background,
+                Class::Ordinary if is_out_of_turn && has_cheap_half => Rank::CrowdedOut,
+                Class::Ordinary | Class::Held(_) if is_out_of_turn => Rank::Overloaded,
+                _ => Rank::Usual,
             };
             Some((rank, ticket, index))
         });

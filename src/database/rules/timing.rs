@@ -74,9 +74,6 @@ pub const OVERDUE: Millis = 500;
 pub const RESENT: Millis = 200;
 /// The pause after a failed login. It doubles from the first figure to the second.
 pub const LOGIN_BACKOFF: RangeInclusive<Millis> = 20..=400;
-/// A login through sqlx's own pool that takes this long may be meeting a full server.
-#[cfg(feature = "_sqlx")]
-pub const CARRIER_PATIENCE: Duration = Duration::from_millis(500);
 /// How long a connection gets to say goodbye before its socket is dropped.
 pub const GOODBYE: Duration = Duration::from_millis(250);
 /// A lease is logged once it has lasted this many times `slow_call_threshold`.

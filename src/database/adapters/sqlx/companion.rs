@@ -106,7 +106,8 @@ impl<DB: Engine> GuardedPool<DB> {
     }
 
     fn start_companion(&self) -> Handle<DB> {
-        let login = self.present_login();
+        let host = self.connections().connector.current_host();
+        let login = self.pool().hosts().login(host);
         let era = (self.connections().vitals.epoch(), self.pool().evictions());
         let companion = Arc::new_cyclic(|weak| Companion {
             pool: pool_options(self.pool(), weak).connect_lazy_with(login.options()),

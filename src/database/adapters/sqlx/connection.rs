@@ -20,8 +20,8 @@ use sqlx_core::transaction::TransactionManager;
 use tokio::time::Instant;
 
 use super::{
+    carrier::Carrier,
     driver::{Engine, Options, Query, Running, Step, Switches, fault, refusal},
-    lent::Carrier,
     socket::Socket,
 };
 use crate::{
@@ -29,11 +29,19 @@ use crate::{
     cause::Cause,
     database::backend::{
         Connection, Dialect, FaultKind, Purpose, Rows, Statement, ask_postgres_for_transaction,
+        fault_of,
     },
     error::BreakerError,
 };
 
 const SOMEWHERE: &str = "the socket is at rest or with a running statement";
+
+/// It succeeds with no rows, even in a transaction that has been aborted.
+const NO_STATEMENT: &str = "/* circuit_breaker */";
+
+fn out_of_step() -> sqlx::Error {
+    sqlx::Error::Protocol("the driver is reading the replies to earlier statements".into())
+}
 
 pub struct Sqlx<DB: Engine> {
     /// It is empty while a running statement owns it.
@@ -42,6 +50,8 @@ pub struct Sqlx<DB: Engine> {
     pub(super) switches: Option<Arc<Switches>>,
     pub(super) carrier: Option<Carrier<DB>>,
     is_in_managed_transaction: bool,
+    /// The application has had the driver's own connection, and no reply has been verified since.
+    may_be_behind: bool,
     /// Only a connection of the built-in pool has one.
     pub(super) history: Option<History>,
 }
@@ -62,18 +72,29 @@ impl<DB: Engine> Sqlx<DB> {
             switches: None,
             carrier: None,
             is_in_managed_transaction: false,
+            may_be_behind: false,
             history: None,
         }
     }
 
     pub async fn connect(options: &Options<DB>, purpose: Purpose) -> Result<Self, Cause> {
-        let connected = match purpose {
-            Purpose::Probe => DB::probe_options(options).connect().await,
-            Purpose::Calls => options.connect().await,
+        let plain = async |options: &Options<DB>| {
+            let connection = options.connect().await?;
+            Ok(Self::new(Socket::Own(connection)))
         };
-        connected
-            .map(|connection| Self::new(Socket::Own(connection)))
-            .map_err(|error| refusal::<DB>(&error, options).with_driver_error(error))
+        let connected = match purpose {
+            Purpose::Probe => plain(&DB::probe_options(options)).await,
+            Purpose::Calls => match Carrier::log_in(options).await {
+                Ok(Some((carrier, connection))) => Ok(Self {
+                    carrier: Some(carrier),
+                    ..Self::new(Socket::pooled(connection))
+                }),
+                // This shows the error that was hidden.
+                Ok(None) => plain(options).await,
+                Err(error) => Err(error),
+            },
+        };
+        connected.map_err(|error| refusal::<DB>(&error, options).with_driver_error(error))
     }
 
     /// The socket. A statement that was left running is dropped, as it would have been with sqlx.
@@ -93,8 +114,10 @@ impl<DB: Engine> Sqlx<DB> {
         socket.map_or_else(|own| own, |pooled| pooled.detach())
     }
 
+    /// Takes back a socket that the application has had.
     pub(super) fn put_socket(&mut self, socket: Socket<DB>) {
         self.socket = Box::new(socket).into();
+        self.may_be_behind = !DB::DIALECT.is_local;
     }
 
     /// The driver's connection, for a statement that this crate sends or watches.
@@ -154,6 +177,33 @@ impl<DB: Engine> Sqlx<DB> {
         DB::TransactionManager::get_transaction_depth(self.socket().get())
     }
 
+    /// A `COPY` or a MySQL prepare that is dropped leaves a reply that sqlx does not count, and each
+    /// statement then gets the reply to the one before. So this one ends in a value that identifies it.
+    async fn ask_with_echo(&mut self, sql: &str) -> sqlx::Result<Rows> {
+        let echo = fastrand::u64(..).to_string();
+        let verified = |mut rows: Rows| {
+            let last = rows.pop_if(|last| last.first() == Some(&echo));
+            last.map(|_| rows).ok_or_else(out_of_step)
+        };
+        let reply = DB::ask(self.driver(), &format!("{sql}\n; SELECT '{echo}'")).await;
+        let error = match reply {
+            Ok(rows) => match verified(rows) {
+                Ok(rows) => {
+                    self.may_be_behind = false;
+                    return Ok(rows);
+                }
+                Err(error) => error,
+            },
+            Err(error) if fault_of::<Self>(&error).is_answer() => error,
+            Err(error) => return Err(error),
+        };
+        // If the driver is one reply behind, this brings the true one.
+        match DB::ask(self.driver(), NO_STATEMENT).await? {
+            rows if rows.is_empty() => Err(error),
+            rows => verified(rows),
+        }
+    }
+
     fn bar_commits(&self, is_barred: bool) {
         if let Some(switches) = &self.switches {
             switches.bar_commits.store(is_barred, Relaxed);
@@ -207,6 +257,7 @@ impl<DB: Engine> Connection for Sqlx<DB> {
     fn raw_mut(&mut self) -> &mut DB::Connection {
         // Some errors make SQLite roll back by itself. If one goes unseen, the next write would commit.
         self.bar_commits(self.is_in_managed_transaction);
+        self.may_be_behind = !DB::DIALECT.is_local;
         self.driver()
     }
 
@@ -223,7 +274,14 @@ impl<DB: Engine> Connection for Sqlx<DB> {
     }
 
     async fn ask(&mut self, sql: &str) -> sqlx::Result<Rows> {
-        DB::ask(self.driver(), sql).await
+        match self.may_be_behind {
+            true => Box::pin(self.ask_with_echo(sql)).await,
+            false => DB::ask(self.driver(), sql).await,
+        }
+    }
+
+    fn is_in_step(&self) -> bool {
+        !self.may_be_behind
     }
 
     fn send_mut(&mut self, sql: &'static str) -> bool {
@@ -253,8 +311,12 @@ impl<DB: Engine> Connection for Sqlx<DB> {
     }
 
     async fn commit(&mut self) -> sqlx::Result<()> {
+        if self.may_be_behind {
+            self.ask("SELECT 1").await?;
+        }
         // At any other count, sqlx would send nothing or release a savepoint, and report success.
         match self.depth() {
+            _ if self.may_be_behind => Err(out_of_step()),
             1 => self.end(true).await,
             _ => Err(sqlx::Error::Protocol(
                 "a nested transaction was leaked, or ended the one around it".into(),

@@ -36,10 +36,8 @@ impl PgPoolCopyExt for GuardedPool<Postgres> {
             );
             return Err(BreakerError::Unavailable(cause).into());
         }
-        let lease = self
-            .lease(self.origin(|| Kind::of_statement(statement)))
-            .await?;
-        lent::through_pool(lease, self.present_login(), |carrier| async move {
+        let origin = self.origin(|| Kind::of_statement(statement));
+        lent::through_pool(self, origin, |carrier| async move {
             effects::note();
             carrier.copy_in_raw(statement).await
         })

@@ -165,6 +165,9 @@ pub trait Driver: Statements {
         options.clone()
     }
 
+    /// Options whose path has a zero byte, so that a login fails at once and sends nothing.
+    fn dead_end() -> Options<Self>;
+
     /// The database's file, or else its host and port.
     fn address(options: &Options<Self>) -> Either<&Path, (&str, u16)>;
 }

@@ -50,8 +50,16 @@ impl<DB: Engine, P: DatabasePool<Connection = Sqlx<DB>>> Guarded<P> {
     /// Gets a connection whose statements keep the deadline themselves.
     pub(super) async fn lease(&self, origin: Origin) -> sqlx::Result<Conn<DB>> {
         let mut attempts = Attempts::new(self.breaker(), self.options);
+        self.lease_within(&mut attempts, origin).await
+    }
+
+    pub(super) async fn lease_within(
+        &self,
+        attempts: &mut Attempts<'_>,
+        origin: Origin,
+    ) -> sqlx::Result<Conn<DB>> {
         let span = origin.label.span(self.breaker());
-        let mut connection = acquire(self.connections(), &mut attempts, origin).await?;
+        let mut connection = acquire(self.connections(), attempts, origin).await?;
         connection.held = Some(Held {
             span,
             limit: attempts.limit,

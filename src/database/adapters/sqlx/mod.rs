@@ -2,6 +2,7 @@
 
 mod builder;
 mod built_in;
+mod carrier;
 mod close_event;
 mod companion;
 mod connection;

@@ -138,12 +138,6 @@ impl<DB: Engine> GuardedPool<DB> {
         }
     }
 
-    /// How to log in to the host that the pool is on.
-    pub(super) fn present_login(&self) -> std::sync::Arc<super::credentials::Login<DB>> {
-        let host = self.connections().connector.current_host();
-        self.pool().hosts().login(host)
-    }
-
     /// Whether [`close`](Self::close) has been called.
     pub fn is_closed(&self) -> bool {
         self.connections().is_closed()
@@ -169,15 +163,6 @@ impl<'c, DB: Engine> Acquire<'c> for &'_ GuardedPool<DB> {
     #[track_caller]
     fn begin(self) -> BoxFuture<'c, sqlx::Result<sqlx::Transaction<'c, DB>>> {
         let (pool, site) = (self.clone(), Location::caller());
-        Box::pin(async move {
-            let connection = pool.lease(pool.origin_at(site, "begin")).await?;
-            lent::begin(
-                connection,
-                pool.present_login(),
-                pool.begin_statement(),
-                pool.transaction.read_only,
-            )
-            .await
-        })
+        Box::pin(async move { lent::begin(&pool, pool.origin_at(site, "begin")).await })
     }
 }

@@ -18,6 +18,8 @@ use crate::{
     database::backend::{self, Dialect, FaultKind, Rows, Statement},
 };
 
+const NO_PATH: &str = "-\0";
+
 macro_rules! statements {
     ($DB:ty, $Connection:ty) => {
         type Steps<'a> = BoxStream<'a, sqlx::Result<Step<$DB>>>;

@@ -30,6 +30,10 @@ impl Driver for MySql {
         (0..row.len()).filter_map(bytes).map(<[u8]>::len).sum()
     }
 
+    fn dead_end() -> MySqlConnectOptions {
+        MySqlConnectOptions::new().socket(NO_PATH)
+    }
+
     fn address(options: &MySqlConnectOptions) -> Either<&Path, (&str, u16)> {
         Either::Right((options.get_host(), options.get_port()))
     }

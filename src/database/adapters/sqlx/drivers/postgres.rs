@@ -41,6 +41,10 @@ impl Driver for Postgres {
             .sum()
     }
 
+    fn dead_end() -> PgConnectOptions {
+        PgConnectOptions::new_without_pgpass().socket(NO_PATH)
+    }
+
     fn address(options: &PgConnectOptions) -> Either<&Path, (&str, u16)> {
         Either::Right((options.get_host(), options.get_port()))
     }

@@ -50,6 +50,10 @@ impl Driver for Sqlite {
             .optimize_on_close(false, None)
     }
 
+    fn dead_end() -> SqliteConnectOptions {
+        SqliteConnectOptions::new().filename(NO_PATH)
+    }
+
     fn address(options: &SqliteConnectOptions) -> Either<&Path, (&str, u16)> {
         Either::Left(options.get_filename())
     }
