@@ -117,10 +117,14 @@ async fn a_probe_that_crosses_a_rotation_does_not_keep_the_circuit_open() {
     })
     .await;
     server.psql(&format!("ALTER ROLE {USER} PASSWORD 'second'"));
-    rig.proxy().heal();
-    let is_refused = async || server.log().contains("password authentication failed");
-    eventually("a probe is refused", is_refused).await;
+    vault.turn(Mood::Slow);
+    let asked = vault.calls.load(SeqCst);
+    eventually("it has read the old password", async || {
+        vault.calls.load(SeqCst) > asked
+    })
+    .await;
     vault.state.lock().unwrap().0 = "second".to_owned();
+    rig.proxy().heal();
     eventually("probes alone close it", async || db.state() == Closed).await;
 }
 

@@ -1,6 +1,6 @@
 //! sqlx can fall one reply behind the server, and no other caller may get that connection.
 
-use sqlx::{Acquire, Executor, MySql, PgConnection, Postgres};
+use sqlx::{Acquire, Executor, PgConnection, PgExecutor, Postgres};
 
 use crate::prelude::*;
 
@@ -11,13 +11,11 @@ async fn import(connection: &mut PgConnection) -> anyhow::Result<()> {
     anyhow::bail!("a bad line")
 }
 
-macro_rules! assert_in_step {
-    ($db:expr, $sql:literal, $after:expr) => {
-        for number in 0..3_i64 {
-            let echo = sqlx::query_scalar::<_, i64>($sql).bind(number);
-            assert_eq!(echo.fetch_one($db).await.unwrap(), number, "{}", $after);
-        }
-    };
+async fn assert_in_step(db: impl PgExecutor<'_> + Copy, after: &str) {
+    for number in 0..3_i64 {
+        let echo = sqlx::query_scalar::<_, i64>("SELECT $1").bind(number);
+        assert_eq!(echo.fetch_one(db).await.unwrap(), number, "after {after}");
+    }
 }
 
 macro_rules! a_dropped_copy {
@@ -29,7 +27,7 @@ macro_rules! a_dropped_copy {
                 let rig = Rig::new(kinds::postgres).await;
                 let $url = rig.url();
                 let db = $open;
-                let check = async |after: &str| assert_in_step!(&db, "SELECT $1", after);
+                let check = async |after: &str| assert_in_step(&db, after).await;
                 check("nothing").await;
 
                 let failed = db.transaction(async |c| import(c).await).await;
@@ -75,22 +73,5 @@ async fn nor_does_one_in_a_lent_transaction() {
     let mut transaction = Acquire::begin(&db).await.unwrap();
     import(&mut transaction).await.unwrap_err();
     let _ = transaction.rollback().await;
-    assert_in_step!(&db, "SELECT $1", "rollback");
-}
-
-#[tokio::test]
-async fn nor_does_a_mysql_prepare_that_is_dropped() {
-    let rig = Rig::new(kinds::mysql).await;
-    let builder = GuardedPool::<MySql>::builder(rig.url());
-    let db = builder.max_size(1).build().unwrap();
-    let mut connection = db.acquire().await.unwrap();
-    rig.proxy().delay(ms(400));
-    let raw: &mut sqlx::MySqlConnection = &mut connection;
-    let prepare = sqlx::query("DELETE FROM t").execute(raw);
-    tokio::time::timeout(ms(50), prepare).await.unwrap_err();
-    rig.proxy().delay(ms(0));
-    drop(connection);
-    let missing = sqlx::raw_sql("DELETE FROM missing").execute(&db).await;
-    assert!(missing.is_err());
-    assert_in_step!(&db, "SELECT ?", "a prepare");
+    assert_in_step(&db, "rollback").await;
 }

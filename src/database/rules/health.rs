@@ -153,8 +153,8 @@ pub struct Health {
     next_probe_at: Millis,
     /// A login has been refused, so no probe logs in before this unless someone asks for one.
     rests_until: Millis,
-    /// A probe's login has been refused since the last one that was taken.
-    was_refused: bool,
+    /// When a probe's login was first refused, if none has been taken since.
+    refused_at: Option<Millis>,
     abandoned_logins: u32,
     turned_at: Millis,
 }
@@ -325,7 +325,7 @@ impl Health {
                 actions.push(Action::Report(Ok(())));
                 self.stop_both(actions);
                 if via == Via::Login {
-                    (self.abandoned_logins, self.was_refused) = (0, false);
+                    (self.abandoned_logins, self.refused_at) = (0, None);
                 }
                 self.probed_at = Some(now);
                 self.note_life(evidence, now, actions);
@@ -335,7 +335,8 @@ impl Health {
         };
         actions.push(Action::Report(Err(cause.clone())));
         if cause.is_refused_login() {
-            let gap = match std::mem::replace(&mut self.was_refused, true) {
+            // Probes that overlap may have used the same password, so they count as one.
+            let gap = match began > *self.refused_at.get_or_insert(now) {
                 true => REFUSED_LOGIN_GAP,
                 false => FIRST_REFUSAL_GAP,
             };

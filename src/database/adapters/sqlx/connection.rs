@@ -117,7 +117,7 @@ impl<DB: Engine> Sqlx<DB> {
     /// Takes back a socket that the application has had.
     pub(super) fn put_socket(&mut self, socket: Socket<DB>) {
         self.socket = Box::new(socket).into();
-        self.may_be_behind = !DB::DIALECT.is_local;
+        self.may_be_behind = DB::CAN_FALL_BEHIND;
     }
 
     /// The driver's connection, for a statement that this crate sends or watches.
@@ -177,7 +177,7 @@ impl<DB: Engine> Sqlx<DB> {
         DB::TransactionManager::get_transaction_depth(self.socket().get())
     }
 
-    /// A `COPY` or a MySQL prepare that is dropped leaves a reply that sqlx does not count, and each
+    /// A `COPY` that is dropped leaves a reply that sqlx does not count, and each
     /// statement then gets the reply to the one before. So this one ends in a value that identifies it.
     async fn ask_with_echo(&mut self, sql: &str) -> sqlx::Result<Rows> {
         let echo = fastrand::u64(..).to_string();
@@ -257,7 +257,7 @@ impl<DB: Engine> Connection for Sqlx<DB> {
     fn raw_mut(&mut self) -> &mut DB::Connection {
         // Some errors make SQLite roll back by itself. If one goes unseen, the next write would commit.
         self.bar_commits(self.is_in_managed_transaction);
-        self.may_be_behind = !DB::DIALECT.is_local;
+        self.may_be_behind = DB::CAN_FALL_BEHIND;
         self.driver()
     }
 

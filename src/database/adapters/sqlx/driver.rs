@@ -138,6 +138,8 @@ pub trait Driver: Statements {
     /// A statement that does nothing, on an engine whose driver learns from each reply whether a
     /// transaction is open.
     const NOTHING: Option<&'static str>;
+    /// Whether the application can leave the driver a reply behind, with no error to show it.
+    const CAN_FALL_BEHIND: bool = false;
 
     /// What the error means on an open connection, and what it means from a connect.
     fn interpret(error: &dyn DatabaseError) -> Option<(FaultKind, CauseKind)>;

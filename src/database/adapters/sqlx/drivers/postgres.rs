@@ -11,6 +11,7 @@ impl Driver for Postgres {
     const DIALECT: &'static Dialect = Dialect::POSTGRES;
     // The driver takes an aborted transaction for none.
     const NOTHING: Option<&'static str> = None;
+    const CAN_FALL_BEHIND: bool = true;
 
     fn interpret(error: &dyn DatabaseError) -> Option<(FaultKind, CauseKind)> {
         let error = error.try_downcast_ref::<PgDatabaseError>()?;
