@@ -221,6 +221,8 @@ pub trait Connection: Send + Sized + 'static {
     const DIALECT: Option<&'static Dialect>;
     /// Whether a shared reference to `Raw` is enough to send a statement.
     const SENDS_SHARED: bool = true;
+    /// Whether [`send`](Self::send) also works behind a statement that was dropped and is still running.
+    const PIPELINES: bool = false;
 
     /// The driver's own connection.
     fn raw(&self) -> &Self::Raw;
@@ -244,7 +246,7 @@ pub trait Connection: Send + Sized + 'static {
     }
 
     /// Sends `sql` ahead of the next statement, without waiting for its reply, and says whether it
-    /// did, even if it has failed already. It is called only while nothing else is running.
+    /// did, even if it has failed already. Unless the driver pipelines, nothing else is running.
     fn send(&self, _sql: &'static str) -> bool {
         false
     }

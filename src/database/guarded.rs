@@ -217,7 +217,7 @@ impl<P: DatabasePool> Guarded<P> {
     ///
     /// The whole closure runs again after a deadlock, a serialization failure, `SQLITE_BUSY` or a
     /// lost connection, if there is proof that nothing committed. So it should have no effects
-    /// outside the database.
+    /// outside the transaction.
     ///
     /// ```
     /// # #[cfg(not(feature = "sqlite"))] fn main() {}

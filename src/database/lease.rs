@@ -249,7 +249,7 @@ impl<C: Connection> Lease<C> {
         let is_due = |session: &mut Session| {
             session.witness == Witness::Due
                 && matches!(session.tx, Tx::Open | Tx::Shaken)
-                && session.wire == Wire::Idle
+                && (session.wire == Wire::Idle || (session.wire == Wire::Busy && C::PIPELINES))
         };
         if tracker.session(is_due) && send(SET_WITNESS) {
             tracker.session(|session| session.witness = Witness::Set);

@@ -389,3 +389,18 @@ async fn a_query_and_diesels_own_transaction_cost_no_extra_round_trip() {
     });
     assert_eq!(unwatched.await, 3);
 }
+
+#[tokio::test]
+async fn rows_that_were_left_unread_do_not_make_a_rollback_unknown() {
+    let (rig, db) = setting().await;
+    let fill = "INSERT INTO t SELECT g, 0 FROM generate_series(10, 5000) g";
+    rig.admin.execute(fill).await.unwrap();
+    let failed = db.transaction(async |c| {
+        t::table.select(t::n).get_result::<i64>(c).await?;
+        c.transaction(async |c| insert(c, 1).await).await?;
+        QueryResult::<()>::Err(DieselError::NotFound)
+    });
+    let failed = failed.await;
+    assert!(matches!(failed, Err(Error::Call(_))), "{failed:?}");
+    assert_eq!(sum(&rig).await, 0);
+}

@@ -155,3 +155,46 @@ async fn only_a_fallback_reads_from_a_standby_that_lags() {
     .await;
     assert!(db.read(read).await.is_err());
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn an_outage_of_one_host_is_not_held_against_the_next() {
+    let rig = Rig::new(kinds::postgres).await;
+    let addresses = [(); 3].map(|()| support::server::POSTGRES.proxy());
+    let urls = addresses.each_ref().map(|address| {
+        address.delay(ms(10));
+        rig.url_at(address.port)
+    });
+    let builder = GuardedPool::<Postgres>::builder(&urls[0]);
+    let builder = builder.failover(&urls[1]).failover(&urls[2]);
+    let db = builder.connect().await.unwrap();
+    pause(600).await;
+    addresses[0].go_down();
+    let replies = traffic(60, 50, |_| {
+        let db = db.clone();
+        async move { sqlx::raw_sql("SELECT 1").execute(&db).await.is_ok() }
+    });
+    let served = replies.await.into_iter().filter(|&is_ok| is_ok).count();
+    let logins: usize = addresses.iter().map(|it| it.accepted().len()).sum();
+    assert!(served >= 59 && logins < 80, "{served}, {logins} logins");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_host_that_was_silent_is_found_as_soon_as_it_answers() {
+    let rig = Rig::new(kinds::postgres).await;
+    let second = support::server::POSTGRES.proxy();
+    let builder = GuardedPool::<Postgres>::builder(rig.url());
+    let db = builder.failover(rig.url_at(second.port));
+    let db = db.connect().await.unwrap().wait_for_recovery();
+    second.go_silent();
+    rig.proxy().go_down();
+    db.evict();
+    // By then, the question that hangs has over 10 s left.
+    let healed = async {
+        pause(17_000).await;
+        second.heal();
+        Instant::now()
+    };
+    let (reply, healed) = tokio::join!(sqlx::raw_sql("SELECT 1").execute(&db), healed);
+    reply.unwrap();
+    assert!(healed.elapsed() < ms(5_000), "{:?}", healed.elapsed());
+}

@@ -329,3 +329,18 @@ async fn a_failed_link_to_another_server_is_not_a_lost_connection(kind: Kind) {
     }
     assert_eq!(count(&rig).await, 2);
 }
+
+#[tokio::test]
+async fn a_swallowed_error_fails_the_commit_on_a_held_connection_too() {
+    let rig = Rig::new(kinds::postgres).await;
+    let db = GuardedPool::<sqlx::Postgres>::connect(rig.url()).await;
+    let mut connection = db.unwrap().acquire().await.unwrap();
+    for (sql, commits) in [("SELECT 1 / 0", false), ("SELECT 1", true)] {
+        let mut transaction = connection.begin().await.unwrap();
+        for sql in [INSERT, sql] {
+            let _ = sqlx::raw_sql(sql).execute(&mut *transaction).await;
+        }
+        assert_eq!(transaction.commit().await.is_ok(), commits);
+        assert_eq!(count(&rig).await, i64::from(commits));
+    }
+}

@@ -394,6 +394,9 @@ impl<C: Connection> Monitor<C> {
             self.surveyed_at = wakeup.now;
             connector.survey();
         }
-        connector.reconsider(self.health.is_down(), wakeup);
+        if self.health.is_troubled() {
+            connector.hedge();
+        }
+        connector.reconsider(self.health.down_at(), wakeup);
     }
 }

@@ -151,7 +151,7 @@ impl<C: Connection> Connector<C> {
     async fn until_left(&self, host: usize) {
         loop {
             let (news, mut wakeup) = (self.news.notified(), Wakeup::new(self.vitals.now()));
-            self.reconsider(false, &mut wakeup);
+            self.reconsider(None, &mut wakeup);
             match wakeup.at {
                 _ if self.current_host() != host => return,
                 Some(at) => _ = timeout_at(self.vitals.instant_of(at), news).await,
@@ -203,19 +203,35 @@ impl<C: Connection> Connector<C> {
         }
     }
 
+    /// Asks again where a question hangs, since a login that a silence has caught may never end.
+    pub fn hedge(self: &Arc<Self>) {
+        let blocks_hosts = C::DIALECT.is_some_and(|dialect| dialect.blocks_hosts);
+        let hosts = lock(&self.hosts).hedge(blocks_hosts, self.vitals.now());
+        for host in hosts {
+            let (connector, limit) = (self.clone(), Duration::from_millis(HOST_WINDOW));
+            spawn(async move {
+                let reached = timeout(limit, connector.reach(host, Purpose::Probe)).await;
+                if let Ok(Ok((connection, role))) = reached {
+                    connector.note_reply(host, Some(Reply::Role(role)));
+                    hang_up(connection).await;
+                }
+            });
+        }
+    }
+
     /// Notes what a host has said. `None` if it ran out of time.
     pub fn note_reply(&self, host: usize, reply: Option<Reply>) {
         let mut wakeup = Wakeup::new(self.vitals.now());
         lock(&self.hosts).note_reply(host, reply, wakeup.now);
-        self.reconsider(false, &mut wakeup);
+        self.reconsider(None, &mut wakeup);
         self.news.notify_waiters();
         self.vitals.bell.notify_one();
     }
 
     /// Moves to another host if there is reason to.
-    pub fn reconsider(&self, is_down: bool, wakeup: &mut Wakeup) {
+    pub fn reconsider(&self, down_at: Option<Millis>, wakeup: &mut Wakeup) {
         let mut hosts = lock(&self.hosts);
-        if hosts.count() > 1 && hosts.reconsider(is_down, wakeup) {
+        if hosts.count() > 1 && hosts.reconsider(down_at, wakeup) {
             // This is under the lock, so that no login to the new host has the old epoch.
             self.vitals.end_epoch();
             let host = hosts.current;

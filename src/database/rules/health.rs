@@ -164,10 +164,10 @@ impl Health {
         self.doubt.is_some()
     }
 
-    pub fn is_down(&self) -> bool {
-        self.doubt
-            .as_ref()
-            .is_some_and(|doubt| doubt.reach == Reach::Down)
+    /// If it is down, when the latest probe that failed began.
+    pub fn down_at(&self) -> Option<Millis> {
+        let doubt = self.doubt.as_ref()?;
+        (doubt.reach == Reach::Down).then_some(doubt.failed_since)
     }
 
     /// Whether it has answered nothing for two seconds or is refusing, even if it may be waking.

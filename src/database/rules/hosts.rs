@@ -1,7 +1,10 @@
 //! Which of several hosts a pool uses.
 
-use super::timing::{HOST_WINDOW, ROLE_LASTS, Wakeup};
+use super::timing::{HOST_WINDOW, PROBE_REPLACED, ROLE_LASTS, Wakeup};
 use crate::circuit::Millis;
+
+/// How many second questions a host gets while it is silent, if it blocks a client that abandons logins.
+const MOST_HEDGES: u32 = 20;
 
 /// What a server says of itself to an ordinary account.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -75,7 +78,11 @@ struct Host {
     reply: Option<(Reply, Millis)>,
     /// When the question that is under way was asked.
     asked_at: Option<Millis>,
+    /// How long it took to reply to the last one.
+    took: Millis,
     timeouts: u32,
+    /// The second questions since its last reply, and when the latest was asked.
+    hedges: (u32, Millis),
     was_read_only: bool,
     /// The timeline that it has led. It stands while the host is away.
     led: Option<(String, u32)>,
@@ -152,19 +159,36 @@ impl Hosts {
             .collect()
     }
 
+    /// Returns the other hosts whose question hangs, and which are due a second one beside it.
+    pub fn hedge(&mut self, blocks_hosts: bool, now: Millis) -> Vec<usize> {
+        let mut due = Vec::new();
+        for (index, host) in self.hosts.iter_mut().enumerate() {
+            let (count, latest) = host.hedges;
+            let hangs = (host.asked_at).is_some_and(|at| now >= at.max(latest) + PROBE_REPLACED);
+            // The probes of a host that was left may have used up what it allows.
+            let is_safe = !blocks_hosts || (count < MOST_HEDGES && !host.is_left);
+            if index != self.current && hangs && is_safe {
+                host.hedges = (count.saturating_add(1), now);
+                due.push(index);
+            }
+        }
+        due
+    }
+
     /// Notes the end of a question. `reply` is `None` if it ran out of time.
     pub fn note_reply(&mut self, index: usize, reply: Option<Reply>, now: Millis) {
         let Some(host) = self.hosts.get_mut(index) else {
             return;
         };
-        host.asked_at = None;
+        let asked_at = host.asked_at.take();
         host.timeouts = if reply.is_none() {
             host.timeouts + 1
         } else {
             0
         };
         if let Some(Reply::Role(role)) = &reply {
-            host.is_left = false;
+            (host.is_left, host.hedges) = (false, (0, 0));
+            host.took = asked_at.map_or(host.took, |at| now.saturating_sub(at));
             host.was_read_only |= matches!(role.standing, Standing::ReadOnly | Standing::Replica);
             // A host that has been rebuilt as a standby of an earlier timeline has withdrawn its own.
             let replaces = match (&host.led, &role.timeline) {
@@ -202,9 +226,26 @@ impl Hosts {
         })
     }
 
-    /// Moves to another host if there is reason to, and says whether it did. `is_down` if the
-    /// present one answers neither new connections nor pooled ones.
-    pub fn reconsider(&mut self, is_down: bool, wakeup: &mut Wakeup) -> bool {
+    /// Whether the present host has stopped serving, or never began to.
+    fn is_gone(&self, down_at: Option<Millis>, wakeup: &mut Wakeup) -> bool {
+        let (host, is_untried) = (&self.hosts[self.current], self.accepted.is_none());
+        match &host.reply {
+            Some((Reply::Unreachable, _)) if is_untried => true,
+            Some((Reply::TurnedAway, _)) if self.target.is_for_writes() => false,
+            Some((Reply::Unreachable | Reply::TurnedAway, _)) => down_at.is_some(),
+            // An outage that it has answered since is over, or was that of the host before.
+            Some((Reply::Role(_), at)) if !is_untried => down_at > Some(*at),
+            // The pool has just moved here. A login may wait a window for the other hosts' replies.
+            Some((Reply::Role(_), at)) => (self.trying_since).is_some_and(|since| {
+                wakeup.has_reached(since.max(*at) + 2 * HOST_WINDOW + host.took)
+            }),
+            None => (self.trying_since).is_some_and(|at| wakeup.has_reached(at + HOST_WINDOW)),
+        }
+    }
+
+    /// Moves to another host if there is reason to, and says whether it did. While neither new
+    /// connections nor pooled ones are answered, `down_at` is when that was last tried.
+    pub fn reconsider(&mut self, down_at: Option<Millis>, wakeup: &mut Wakeup) -> bool {
         let now = wakeup.now;
         let reply = self.hosts[self.current]
             .reply
@@ -213,14 +254,7 @@ impl Hosts {
         let takes_no_writes = matches!(reply, Some(Reply::Role(role))
             if matches!(role.standing, Standing::ReadOnly | Standing::Replica));
         let is_unsuitable = matches!(reply, Some(Reply::Role(role)) if !self.suits(role));
-        let is_gone = match reply {
-            Some(Reply::Unreachable) if self.accepted.is_none() => true,
-            Some(Reply::TurnedAway) if self.target.is_for_writes() => false,
-            None => self
-                .trying_since
-                .is_some_and(|since| wakeup.has_reached(since + HOST_WINDOW)),
-            _ => is_down,
-        };
+        let is_gone = self.is_gone(down_at, wakeup);
         if !(is_unsuitable || is_gone || self.has_successor()) {
             return false;
         }
@@ -315,7 +349,7 @@ mod tests {
             for (is_down, moves) in [(false, when_serving), (true, when_down)] {
                 let mut hosts = settled_on_first(&first, second.clone());
                 assert_eq!(
-                    hosts.reconsider(is_down, &mut Wakeup::new(1)),
+                    hosts.reconsider(is_down.then_some(1), &mut Wakeup::new(1)),
                     moves,
                     "{first:?} {second:?}"
                 );
@@ -328,9 +362,9 @@ mod tests {
         let first = role(Standing::Primary, Some(1));
         for (later, moves_back) in [(None, false), (Some(2), false), (Some(1), true)] {
             let mut hosts = settled_on_first(&first, role(Standing::Primary, Some(2)));
-            assert!(hosts.reconsider(false, &mut Wakeup::new(1)));
+            assert!(hosts.reconsider(None, &mut Wakeup::new(1)));
             hosts.note_reply(1, Some(Reply::Role(role(Standing::Replica, later))), 2);
-            assert_eq!(hosts.reconsider(false, &mut Wakeup::new(2)), moves_back);
+            assert_eq!(hosts.reconsider(None, &mut Wakeup::new(2)), moves_back);
         }
     }
 
@@ -339,6 +373,6 @@ mod tests {
         let writable = role(Standing::Writable, None);
         let mut hosts = settled_on_first(&writable, role(Standing::ReadOnly, None));
         hosts.note_reply(1, Some(Reply::Role(writable)), 1);
-        assert!(hosts.reconsider(true, &mut Wakeup::new(1)));
+        assert!(hosts.reconsider(Some(1), &mut Wakeup::new(1)));
     }
 }

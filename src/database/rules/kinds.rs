@@ -158,7 +158,6 @@ pub struct Claim {
     pub since: Millis,
     /// How long its kind usually took when it began.
     expected: Millis,
-    is_cheap: bool,
     has_met_lock: bool,
     standing: Standing,
 }
@@ -177,8 +176,6 @@ pub struct Kinds {
     /// Unproven and overdue leases of all kinds.
     stuck: usize,
     leases: usize,
-    /// The leases whose kind was cheap when they began.
-    cheap_leases: usize,
     /// The sum of the leases' expected times.
     expected: Millis,
     /// The last two kinds that arrived while they had no overdue lease, and when.
@@ -266,10 +263,6 @@ impl Kinds {
         self.leases
     }
 
-    pub fn cheap_leases(&self) -> usize {
-        self.cheap_leases
-    }
-
     pub fn is_mixed(&self, kind: Kind) -> bool {
         self.records.get(&kind).is_some_and(Record::is_mixed)
     }
@@ -280,20 +273,26 @@ impl Kinds {
             .map_or(Sight::Blocked, Record::sight)
     }
 
-    /// Whether its calls take far less time than those that hold the pool now.
-    pub fn is_cheap(&self, kind: Kind) -> bool {
-        self.is_cheap_at(self.records.get(&kind).and_then(|record| record.typical))
+    /// How long a call of `kind` is expected to take. It is never zero.
+    pub fn cost(&self, kind: Kind) -> Millis {
+        self.typical(kind)
+            .map_or(UNKNOWN_KIND, |typical| typical + 1)
     }
 
-    fn is_cheap_at(&self, typical: Option<Millis>) -> bool {
-        typical.is_some_and(|typical| CHEAP_RATIO * (typical + 1) <= self.mean_lease())
+    fn typical(&self, kind: Kind) -> Option<Millis> {
+        self.records.get(&kind)?.typical
+    }
+
+    /// Whether its calls take far less time than those that hold the pool now.
+    pub fn is_cheap(&self, kind: Kind) -> bool {
+        self.typical(kind)
+            .is_some_and(|typical| CHEAP_RATIO * (typical + 1) <= self.mean_lease())
     }
 
     pub fn claim(&mut self, kind: Kind, now: Millis) -> Claim {
         let record = self.record(kind);
         record.leases += 1;
-        let typical = record.typical;
-        let expected = typical.unwrap_or(0);
+        let expected = record.typical.unwrap_or(0);
         let mut standing = Standing::OnTime;
         if expected <= QUICK_KIND {
             if record.unproven == 0 {
@@ -303,15 +302,12 @@ impl Kinds {
             standing = Standing::Unproven(record.proofs);
             self.stuck += 1;
         }
-        let is_cheap = self.is_cheap_at(typical);
-        self.cheap_leases += usize::from(is_cheap);
         self.leases += 1;
         self.expected += expected;
         Claim {
             kind,
             since: now,
             expected,
-            is_cheap,
             has_met_lock: false,
             standing,
         }
@@ -361,7 +357,6 @@ impl Kinds {
     pub fn release(&mut self, claim: &Claim, is_typical: bool, now: Millis) {
         let took = now.saturating_sub(claim.since);
         self.leases -= 1;
-        self.cheap_leases -= usize::from(claim.is_cheap);
         self.expected -= claim.expected;
         let record = self.uncount(claim);
         record.leases -= 1;

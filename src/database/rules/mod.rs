@@ -11,6 +11,8 @@ pub mod lookup;
 pub mod lost;
 pub mod order;
 pub mod queue;
+#[cfg(test)]
+mod recovery;
 pub mod redact;
 pub mod session;
 pub mod statement;

@@ -32,8 +32,17 @@ struct Spell {
     since: Millis,
     /// It lasts at least this many times the callers' patience.
     length: u64,
-    served: u64,
+    /// The work that has been served meanwhile.
+    served: Millis,
     ended_at: Option<Millis>,
+}
+
+/// Those who wait in a line.
+#[derive(Clone, Copy, Debug)]
+pub struct Backlog {
+    pub callers: usize,
+    /// The sum of the times that their calls usually take.
+    pub work: Millis,
 }
 
 #[derive(Debug, Default)]
@@ -83,22 +92,32 @@ impl Order {
         }
     }
 
-    /// Notes a caller who is served, leaving `waiting` in the line, of a pool of `size`.
-    /// If that ends a spell, it returns the longest that a caller can have waited and still be in time.
-    pub fn note_served(&mut self, waiting: usize, size: usize, now: Millis) -> Option<Millis> {
+    /// Notes a caller who is served, whose call usually takes `cost`. If that ends a spell, it returns
+    /// the longest that a caller can have waited and still be in time.
+    pub fn note_served(&mut self, cost: Millis, left: Backlog, now: Millis) -> Option<Millis> {
         self.strain = self.strain.saturating_sub(1);
         let patience = self.give_ups.filter(|_| self.is_overloaded(now))?.patience;
         let spell = self.spell.as_mut()?;
-        spell.served += 1;
+        spell.served += cost;
         let lasted = now.saturating_sub(spell.since);
-        let wait_in_order = waiting as u64 * lasted / spell.served;
-        let work = size as u64 * lasted / spell.served;
+        // It goes by work and not by calls, since those who wait may be quicker than those served.
+        let wait_in_order = left.work.saturating_mul(lasted) / spell.served;
+        let work = left.work / left.callers.max(1) as Millis;
         let is_due = lasted >= OVERLOAD_LASTS.max(patience) * spell.length;
-        let longest_wait = (patience - patience / 20).saturating_sub(2 * work);
+        let longest_wait = (patience - patience / 20).saturating_sub(work + work / 4);
         (is_due && wait_in_order < longest_wait).then(|| {
             self.end_spell(now);
-            longest_wait
+            // No connection may come free for a while, so some of the slack is kept.
+            longest_wait.midpoint(wait_in_order)
         })
+    }
+
+    /// Notes work that went ahead of this line. Callers in a loop bring far less of it when they
+    /// have to wait their turn, so in the usual order the line may have that time too.
+    pub fn note_overtaken(&mut self, cost: Millis) {
+        if let Some(spell) = &mut self.spell {
+            spell.served += cost;
+        }
     }
 
     fn end_spell(&mut self, at: Millis) {

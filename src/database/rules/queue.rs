@@ -1,14 +1,14 @@
 //! Who gets the next connection.
 //!
 //! Callers wait in lines, each with [its own order](super::order). Calls that cost the pool little
-//! have one of their own, and go first in an overload until they hold half of it.
+//! have one of their own, and go ahead of an overloaded line for up to half of the pool's time.
 
 use std::collections::BTreeMap;
 
 use super::{
     kinds::{Claim, Kind, Kinds},
     lookup::Sight,
-    order::Order,
+    order::{Backlog, Order},
     timing::{BACKGROUND_TURN, HELD_BEHIND_ROWS, HELD_TO_SEE, WORTH_A_TRY},
 };
 use crate::circuit::Millis;
@@ -28,6 +28,7 @@ pub type Ticket = u64;
 struct Waiter<W> {
     request: Request,
     since: Millis,
+    cost: Millis,
     reply: W,
 }
 
@@ -52,6 +53,8 @@ struct Line<W> {
     is_background: bool,
     class: Class,
     waiters: BTreeMap<Ticket, Waiter<W>>,
+    /// The sum of their costs.
+    work: Millis,
     order: Order,
     /// When the usual order returned, those ahead of this one had too little time left for it.
     resumes_at: Ticket,
@@ -88,8 +91,23 @@ impl<W> Line<W> {
         }
     }
 
-    fn note_served(&mut self, size: usize, now: Millis) {
-        if let Some(longest) = self.order.note_served(self.waiters.len(), size, now) {
+    fn insert(&mut self, ticket: Ticket, waiter: Waiter<W>) {
+        self.work += waiter.cost;
+        self.waiters.insert(ticket, waiter);
+    }
+
+    fn remove(&mut self, ticket: Ticket) -> Option<Waiter<W>> {
+        let waiter = self.waiters.remove(&ticket)?;
+        self.work -= waiter.cost;
+        Some(waiter)
+    }
+
+    fn note_served(&mut self, cost: Millis, now: Millis) {
+        let left = Backlog {
+            callers: self.waiters.len(),
+            work: self.work,
+        };
+        if let Some(longest) = self.order.note_served(cost, left, now) {
             let late = (self.waiters.iter()).take_while(|(_, waiter)| now > waiter.since + longest);
             self.resumes_at = late.last().map_or(0, |(&ticket, _)| ticket + 1);
         }
@@ -100,7 +118,7 @@ impl<W> Line<W> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Rank {
     StarvingBackground,
-    /// It is overloaded, and cheap calls have taken their half of the pool.
+    /// It is overloaded, and cheap calls have had their half.
     CrowdedOut,
     Usual,
     Overloaded,
@@ -119,6 +137,8 @@ pub struct Queue<W> {
     len: usize,
     tickets: Ticket,
     background_served_at: Millis,
+    /// How much longer cheap calls may take, before they have had as long as the last ordinary one.
+    cheap_credit: Millis,
 }
 
 impl<W> Queue<W> {
@@ -131,6 +151,7 @@ impl<W> Queue<W> {
             len: 0,
             tickets: 0,
             background_served_at: 0,
+            cheap_credit: 0,
         }
     }
 
@@ -160,6 +181,7 @@ impl<W> Queue<W> {
             Waiter {
                 request,
                 since: now,
+                cost: self.kinds.cost(request.kind),
                 reply,
             },
             now,
@@ -189,18 +211,19 @@ impl<W> Queue<W> {
                 is_background,
                 class,
                 waiters: BTreeMap::new(),
+                work: 0,
                 order: Order::default(),
                 resumes_at: 0,
             });
             self.lines.len() - 1
         });
-        self.lines[index].waiters.insert(ticket, waiter);
+        self.lines[index].insert(ticket, waiter);
     }
 
     /// Takes out a caller who has left or run out of time, if it is still waiting.
     pub fn give_up(&mut self, ticket: Ticket, now: Millis) -> Option<W> {
         self.lines.iter_mut().find_map(|line| {
-            let waiter = line.waiters.remove(&ticket)?;
+            let waiter = line.remove(ticket)?;
             line.note_give_up(Some(ticket), now.saturating_sub(waiter.since), now);
             self.len -= 1;
             Some(waiter.reply)
@@ -265,7 +288,7 @@ impl<W> Queue<W> {
     pub fn next(&mut self, now: Millis) -> Option<Turn<W>> {
         loop {
             let (index, ticket) = self.choose(now)?;
-            let waiter = self.lines[index].waiters.remove(&ticket)?;
+            let waiter = self.lines[index].remove(ticket)?;
             let Request {
                 kind,
                 deadline,
@@ -289,16 +312,22 @@ impl<W> Queue<W> {
                 line.note_give_up(Some(ticket), waited + left, now);
                 return Some(Turn::Shed(waiter.reply));
             }
-            line.note_served(self.size, now);
+            line.note_served(waiter.cost, now);
             if is_background {
                 self.background_served_at = now;
+            }
+            if line.class == Class::Cheap {
+                self.cheap_credit = self.cheap_credit.saturating_sub(waiter.cost);
+                let others = (self.lines.iter_mut()).filter(|line| line.class == Class::Ordinary);
+                others.for_each(|line| line.order.note_overtaken(waiter.cost));
+            } else {
+                self.cheap_credit = waiter.cost;
             }
             return Some(Turn::Serve(waiter.reply, self.kinds.claim(kind, now)));
         }
     }
 
     fn choose(&self, now: Millis) -> Option<(usize, Ticket)> {
-        let has_cheap_half = self.kinds.cheap_leases() >= self.kinds.leases().div_ceil(2).max(1);
         let candidates = self.lines.iter().enumerate().filter_map(|(index, line)| {
             let oldest = line.oldest().filter(|_| self.is_moving(line, now))?;
             let (ticket, is_out_of_turn) = line.front(now)?;
@@ -306,13 +335,18 @@ impl<W> Queue<W> {
             let rank = match line.class {
                 _ if line.is_background && starves => Rank::StarvingBackground,
                 _ if line.is_background => Rank::Background,
-                Class::Ordinary if is_out_of_turn && has_cheap_half => Rank::CrowdedOut,
+                Class::Ordinary if is_out_of_turn && self.cheap_credit == 0 => Rank::CrowdedOut,
                 Class::Ordinary | Class::Held(_) if is_out_of_turn => Rank::Overloaded,
                 _ => Rank::Usual,
             };
-            Some((rank, ticket, index))
+            // A line that serves its newest would otherwise never come before one that does not.
+            let place = match line.class {
+                Class::Cheap => *line.waiters.first_key_value()?.0,
+                _ => ticket,
+            };
+            Some((rank, place, index, ticket))
         });
-        candidates.min().map(|(_, ticket, index)| (index, ticket))
+        candidates.min().map(|(.., index, ticket)| (index, ticket))
     }
 }
 

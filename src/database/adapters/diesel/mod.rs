@@ -109,6 +109,7 @@ impl Connection for Diesel {
     type Error = Error;
     const DIALECT: Option<&'static Dialect> = Some(Dialect::POSTGRES);
     const SENDS_SHARED: bool = false;
+    const PIPELINES: bool = true;
 
     fn raw(&self) -> &Self {
         self

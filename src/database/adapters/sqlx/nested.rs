@@ -10,6 +10,7 @@ use super::{
     held::{Transaction, in_time},
 };
 use crate::database::{
+    engine::AfterError,
     rules::session::{Tx, Wire},
     watch::{doomed, interrupted},
 };
@@ -84,7 +85,12 @@ impl<'t, DB: Engine> NestedTransaction<'t, DB> {
             tracker.request::<Sqlx<DB>, _>(async move {
                 match request {
                     Request::Begin => sqlx::Connection::begin(driver).await.map(std::mem::forget),
-                    Request::Commit => DB::TransactionManager::commit(driver).await,
+                    Request::Commit => {
+                        if let Some(sql) = guard_against_abort::<DB>(driver) {
+                            DB::ask(driver, sql).await?;
+                        }
+                        DB::TransactionManager::commit(driver).await
+                    }
                     Request::Rollback => DB::TransactionManager::rollback(driver).await,
                 }
             })
@@ -110,6 +116,15 @@ impl<'t, DB: Engine> NestedTransaction<'t, DB> {
         self.send(request).await?;
         self.is_open = false;
         Ok(())
+    }
+}
+
+/// What fails in an aborted transaction, if its `COMMIT` would not. Releasing a savepoint does so itself.
+fn guard_against_abort<DB: Engine>(driver: &DB::Connection) -> Option<&'static str> {
+    let is_outermost = DB::TransactionManager::get_transaction_depth(driver) == 1;
+    match DB::DIALECT.after_error {
+        AfterError::Aborts(sql) if is_outermost => Some(sql),
+        _ => None,
     }
 }
 

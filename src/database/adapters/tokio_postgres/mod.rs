@@ -105,6 +105,7 @@ impl Connection for TokioPostgres {
     type Raw = Client;
     type Error = Error;
     const DIALECT: Option<&'static Dialect> = Some(Dialect::POSTGRES);
+    const PIPELINES: bool = true;
 
     fn raw(&self) -> &Client {
         self.managed.object().expect(LEASED)
