@@ -185,6 +185,8 @@ async fn a_host_that_was_silent_is_found_as_soon_as_it_answers() {
     let builder = GuardedPool::<Postgres>::builder(rig.url());
     let db = builder.failover(rig.url_at(second.port));
     let db = db.connect().await.unwrap().wait_for_recovery();
+    // What it said at the start is too old by then to move the pool.
+    pause(3_500).await;
     second.go_silent();
     rig.proxy().go_down();
     db.evict();

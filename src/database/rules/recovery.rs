@@ -198,3 +198,29 @@ fn no_stall_leaves_the_queue_failing_a_load_that_a_plain_one_serves() {
     }
     assert!(compared >= 30, "{compared}");
 }
+
+#[test]
+fn neither_cheap_calls_nor_dear_ones_are_starved_by_workers_in_a_loop() {
+    let group = |takes, patience, source| Group {
+        takes,
+        patience,
+        source,
+    };
+    for (worker, visitor, gap, exports) in [
+        (300, 4, 10, 0),
+        (300, 4, 10, 3),
+        (40, 400, 125, 1),
+        (40, 400, 250, 6),
+    ] {
+        let load = [
+            group(worker, END, Source::Loop(16)),
+            group(visitor, 1_200, Source::Every(gap)),
+            group(8_000, END, Source::Loop(exports)),
+        ];
+        let late = |is_plain| {
+            let give_ups = give_ups(&load, is_plain, 0);
+            give_ups.iter().filter(|&&at| at > END / 2).count()
+        };
+        assert!(late(false) <= late(true) + 5, "{} in {load:?}", late(false));
+    }
+}
