@@ -232,7 +232,7 @@ impl CircuitBreaker {
         if limit.is_some_and(|limit| {
             self.0
                 .running
-                .fetch_update(Relaxed, Relaxed, |n| (n < limit).then_some(n + 1))
+                .try_update(Relaxed, Relaxed, |n| (n < limit).then_some(n + 1))
                 .is_err()
         }) {
             self.withdraw(generation, role);

@@ -141,7 +141,7 @@ impl<DB: Engine> Backend for BuiltIn<DB> {
 
     fn give_up_slot(&self) {
         let smaller = |size| (size > 1).then(|| size - 1);
-        let _ = self.0.max_size.fetch_update(Relaxed, Relaxed, smaller);
+        let _ = self.0.max_size.try_update(Relaxed, Relaxed, smaller);
     }
 
     fn limits(&self) -> Limits {
