@@ -11,7 +11,7 @@ use super::{
     pool::{Grant, is_in_memory, role},
     rules::{
         fate::{Aftercare, Disposition, Means, disposition},
-        hosts::{Reply, Standing},
+        hosts::Reply,
         session::{Sent, Session, Tx, Wear},
         timing::{CANCEL_GRACE, SETTLE_LIMIT},
     },
@@ -240,9 +240,7 @@ async fn confirm_read_only<C: Connection>(grant: &mut Grant<C>) -> Option<()> {
         .await
         .ok()?
         .ok()?;
-    if matches!(role.standing, Standing::ReadOnly | Standing::Replica)
-        && epoch == pool.vitals.epoch()
-    {
+    if !role.standing.takes_writes() && epoch == pool.vitals.epoch() {
         pool.vitals.note_read_only();
         pool.connector
             .note_reply(pool.connector.current_host(), Some(Reply::Role(role)));

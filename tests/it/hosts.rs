@@ -1,6 +1,6 @@
 //! Among several URLs, writes and plain reads go only to the primary.
 
-use sqlx::{MySql, Postgres};
+use sqlx::Postgres;
 use support::{rival::INSERT, server::USER};
 
 use crate::prelude::*;
@@ -77,57 +77,6 @@ async fn a_promotion_that_is_undone_is_forgotten() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn a_mariadb_replica_gets_no_writes_while_the_primary_is_away() {
-    let (mut primary, replica) = std::thread::scope(|scope| {
-        let replica = scope.spawn(Server::mysql);
-        (Server::mysql(), replica.join().unwrap())
-    });
-    primary.restart_with("--log-bin=binlog --server-id=2");
-    primary.mysql_admin(&format!(
-        "SET sql_log_bin = 0; GRANT REPLICATION SLAVE ON *.* TO {USER}@'%'"
-    ));
-    let port = primary.port;
-    replica.mysql_admin(&match support::server::is_mariadb() {
-        true => format!(
-            "GRANT READ_ONLY ADMIN ON *.* TO {USER}@'%'; CHANGE MASTER TO master_host = '127.0.0.1', master_port = {port}, \
-             master_user = '{USER}', master_password = '{PASSWORD}'; START SLAVE"
-        ),
-        false => format!(
-            "GRANT CONNECTION_ADMIN ON *.* TO {USER}@'%'; CHANGE REPLICATION SOURCE TO source_host = '127.0.0.1', source_port = {port}, \
-             source_user = '{USER}', source_password = '{PASSWORD}', get_source_public_key = 1; START REPLICA"
-        ),
-    });
-    let rig = Rig::on(kinds::mysql, Some(&primary)).await;
-    eventually("the replica follows", async || {
-        replica.mysql_admin("SELECT count(*) FROM information_schema.tables WHERE table_name = 't'")
-            == "1"
-    })
-    .await;
-    for read_only in [0, 1] {
-        replica.mysql_admin(&format!("SET GLOBAL read_only = {read_only}"));
-        let open = || {
-            let builder = GuardedPool::<MySql>::builder(rig.url());
-            builder.failover(rig.url_at(replica.port)).build().unwrap()
-        };
-        let write = |db: GuardedPool<MySql>| async move {
-            sqlx::raw_sql(INSERT)
-                .execute(&db.deadline(ms(1_000)))
-                .await
-                .is_ok()
-        };
-        let db = open();
-        eventually("it writes", async || write(db.clone()).await).await;
-        rig.proxy().go_down();
-        let pools = [db.clone(), open()];
-        let written = traffic(20, 50, |index| write(pools[index % 2].clone())).await;
-        assert!(!written.contains(&true), "read_only = {read_only}");
-        rig.proxy().heal();
-        eventually("it writes again", async || write(db.clone()).await).await;
-    }
-    assert_eq!(rig.rows().await, 4);
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn only_a_fallback_reads_from_a_standby_that_lags() {
     let primary = Server::postgres();
     let rig = Rig::on(kinds::postgres, Some(&primary)).await;
@@ -199,4 +148,35 @@ async fn a_host_that_was_silent_is_found_as_soon_as_it_answers() {
     let (reply, healed) = tokio::join!(sqlx::raw_sql("SELECT 1").execute(&db), healed);
     reply.unwrap();
     assert!(healed.elapsed() < ms(5_000), "{:?}", healed.elapsed());
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_new_primary_whose_logins_are_slow_is_found_by_the_first() {
+    let rig = Rig::new(kinds::postgres).await;
+    let second = support::server::POSTGRES.proxy();
+    let builder = GuardedPool::<Postgres>::builder(rig.url());
+    let db = builder.failover(rig.url_at(second.port));
+    let db = db.connect().await.unwrap();
+    pause(3_500).await;
+    second.delay_handshake(ms(4_500));
+    rig.proxy().go_down();
+    let _ = sqlx::raw_sql("SELECT 1").execute(&db).await;
+    // A second login would take it past 6 s, and questions that are cut short past 9 s.
+    let took = eventually("it closes", async || db.state() == Closed).await;
+    assert!(took < ms(5_500), "{took:?}");
+    sqlx::raw_sql("SELECT 1").execute(&db).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_refused_password_is_not_tried_again_and_again_on_the_other_hosts() {
+    let rig = Rig::new(kinds::postgres).await;
+    let second = support::server::POSTGRES.proxy();
+    let url = |port| rig.url_at(port).replace(PASSWORD, "stale");
+    let builder = GuardedPool::<Postgres>::builder(url(rig.port));
+    let db = builder.failover(url(second.port)).build().unwrap();
+    sqlx::raw_sql("SELECT 1").execute(&db).await.unwrap_err();
+    pause(3_000).await;
+    second.forget_accepted();
+    pause(3_000).await;
+    assert_eq!(second.accepted().len(), 0);
 }

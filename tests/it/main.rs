@@ -207,6 +207,7 @@ mod lost;
 mod manager;
 mod manual;
 mod memory;
+mod mysql_hosts;
 mod neighbours;
 mod no_new_connections;
 mod out_of_step;

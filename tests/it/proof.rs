@@ -256,12 +256,32 @@ async fn a_nested_deadpool_transaction_that_committed_is_not_denied() {
     let breaker = DatabaseCircuitBreaker::new("database", Config::for_database()).unwrap();
     let db = breaker.wrap(support::rig::deadpool(&rig.url(), 1));
     let reply = db.transaction(async |c| -> anyhow::Result<()> {
-        let nested = c.transaction().await?;
+        let nested = (**c).transaction().await?;
         nested.batch_execute(INSERT).await?;
         nested.commit().await?;
         anyhow::bail!("the closure gives up")
     });
     assert!(reply.await.unwrap_err().is_outcome_unknown());
+    assert_eq!(rig.rows().await, 1);
+}
+
+#[tokio::test]
+async fn deadpool_s_own_transaction_is_refused_inside_another_and_nothing_is_applied() {
+    async fn nest(c: &mut PgClient) -> anyhow::Result<()> {
+        let nested = c.transaction().await?;
+        nested.batch_execute(INSERT).await?;
+        Ok(nested.commit().await?)
+    }
+    let rig = Rig::new(kinds::postgres_deadpool).await;
+    let breaker = DatabaseCircuitBreaker::new("database", Config::for_database()).unwrap();
+    let db = breaker.wrap(support::rig::deadpool(&rig.url(), 1));
+    let reply = db.transaction(async |c| {
+        c.batch_execute(INSERT).await?;
+        nest(c).await
+    });
+    assert_eq!(cause_kind(reply.await), CauseKind::Misconfigured);
+    assert_eq!(rig.rows().await, 0);
+    db.execute(async |c| nest(c).await).await.unwrap();
     assert_eq!(rig.rows().await, 1);
 }
 

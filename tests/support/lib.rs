@@ -71,12 +71,10 @@ pub fn http() -> reqwest::Client {
 /// A program of the main package, such as `examples/shop`, from the same profile as this one.
 pub fn built(program: &str) -> std::path::PathBuf {
     let this = std::env::current_exe().unwrap();
-    let path = this.ancestors().nth(2).unwrap().join(program);
-    assert!(
-        path.exists(),
-        "build {program} first, with this profile and --all-features"
-    );
-    path
+    // Cargo puts a test some levels below its profile's directory, and does not say how many.
+    let mut candidates = this.ancestors().map(|directory| directory.join(program));
+    (candidates.find(|path| path.is_file()))
+        .unwrap_or_else(|| panic!("build {program} first, with this profile and --all-features"))
 }
 
 /// A child process that is killed when dropped.

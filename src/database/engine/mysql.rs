@@ -38,7 +38,9 @@ macro_rules! role {
         concat!(
             "SELECT ",
             is_read_only!(),
-            "; SHOW GLOBAL STATUS LIKE 'Slaves_running'"
+            ", ",
+            address!(),
+            "; SHOW GLOBAL STATUS WHERE Variable_name IN ('Slaves_running', 'wsrep_cluster_state_uuid')"
         )
     };
 }
@@ -187,12 +189,7 @@ fn read_sessions(rows: &Rows) -> Option<Sessions> {
     else {
         return None;
     };
-    let status = |name: &str| {
-        let row = rows
-            .iter()
-            .find(|row| row.first().is_some_and(|it| it == name))?;
-        row.get(1)?.parse::<usize>().ok()
-    };
+    let count = |name| status(rows, name)?.parse::<usize>().ok();
     let session = |row: &Vec<String>| {
         let [id, is_idle, seconds, state] = &row[..] else {
             return None;
@@ -221,8 +218,8 @@ fn read_sessions(rows: &Rows) -> Option<Sessions> {
     let active = all
         .iter()
         .filter(|(_, activity)| matches!(activity, Activity::Active(_)));
-    if status("Innodb_row_lock_current_waits")
-        .is_none_or(|count| 2 * count >= active.clone().count())
+    if count("Innodb_row_lock_current_waits")
+        .is_none_or(|waiting| 2 * waiting >= active.clone().count())
     {
         for (id, _) in active {
             waits.entry(*id).or_insert(Sight::Contended);
@@ -231,7 +228,7 @@ fn read_sessions(rows: &Rows) -> Option<Sessions> {
     // Only a statement of some age was certainly among the threads that were counted before it.
     let was_counted = |(_, activity): &&_| matches!(activity, Activity::Active(1..));
     let explained = 1 + usize::from(schedulers == "1") + all.iter().filter(was_counted).count();
-    if status("Threads_running")? > explained {
+    if count("Threads_running")? > explained {
         all.push((HIDDEN, Activity::Active(0)));
     }
     Some(Sessions {
@@ -252,20 +249,31 @@ fn is_full(rows: &Rows) -> bool {
 }
 
 fn read_role(rows: &Rows) -> Option<Role> {
-    let (is_read_only, threads) = rows.split_first()?;
-    let replicates = threads
-        .iter()
-        .any(|row| row.last().is_some_and(|count| count != "0"));
-    let standing = match is_read_only.first()?.as_str() {
-        _ if replicates => Standing::Replica,
-        "0" if threads.is_empty() => Standing::Writable,
-        "0" => Standing::Primary,
-        _ => Standing::ReadOnly,
+    let [is_read_only, address] = &rows.first()?[..] else {
+        return None;
     };
+    let threads = status(rows, "Slaves_running").or(status(rows, "appliers"));
+    let standing = match (is_read_only.as_str(), threads) {
+        ("0", None) => Standing::Writable,
+        ("0", Some("0")) => Standing::Standalone,
+        ("0", Some(_)) => Standing::WritableReplica,
+        (_, None | Some("0")) => Standing::ReadOnly,
+        (_, Some(_)) => Standing::Replica,
+    };
+    // The nodes of a Galera cluster hold the same data, and so count as one server.
+    let cluster = status(rows, "wsrep_cluster_state_uuid").filter(|id| !id.is_empty());
     Some(Role {
         standing,
         timeline: None,
-        started: String::new(),
+        server: cluster.unwrap_or(address).to_owned(),
+    })
+}
+
+/// The value in the row that has this name.
+fn status<'a>(rows: &'a [Vec<String>], name: &str) -> Option<&'a str> {
+    rows.iter().find_map(|row| match &row[..] {
+        [its_name, value] if its_name == name => Some(value.as_str()),
+        _ => None,
     })
 }
 

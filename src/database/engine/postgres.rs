@@ -237,7 +237,7 @@ fn read_role(rows: &Rows) -> Option<Role> {
         timeline: u32::from_str_radix(timeline, 16)
             .ok()
             .map(|timeline| (cluster.clone(), timeline)),
-        started: started.clone(),
+        server: started.clone(),
     })
 }
 

@@ -382,7 +382,9 @@ impl<C: Connection> Monitor<C> {
         if !connector.has_several_hosts() || inspection.is_closed {
             return;
         }
-        let is_urgent = self.health.is_troubled() || !self.is_calm();
+        // A password that one host has refused would count against the account on the others too.
+        let is_urgent =
+            (self.health.is_troubled() || !self.is_calm()) && !self.health.is_resting(wakeup.now);
         let gap = if is_urgent {
             URGENT_SURVEY_GAP
         } else {

@@ -15,7 +15,6 @@ use crate::{
         pool::{Connector, Errand, Pool, role},
         rules::{
             health::ProbeResult,
-            hosts::{Role, Standing},
             lookup::{Lookup, SessionId},
         },
     },
@@ -142,12 +141,9 @@ async fn ask<C: Connection>(
                 is_full: (server.is_full)(&rows),
             })
         }
-        (Question::Role, _) => Ok(match role(connection).await? {
-            Role {
-                standing: Standing::Primary | Standing::Writable,
-                ..
-            } => Answer::IsWritable,
-            _ => Answer::Nothing,
+        (Question::Role, _) => Ok(match role(connection).await?.standing.takes_writes() {
+            true => Answer::IsWritable,
+            false => Answer::Nothing,
         }),
         _ => backend::probe(connection, Purpose::Probe)
             .await

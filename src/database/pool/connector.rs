@@ -22,7 +22,7 @@ use crate::{
         backend::{Backend, Connection, Limits, Purpose, fault_of, is_local, probe},
         engine::{Identity, value},
         rules::{
-            hosts::{Hosts, Target},
+            hosts::{Hosts, Role, Target},
             lookup::SessionId,
             lost::Servers,
             timing::{GOODBYE, TRUSTED_IDLE},
@@ -101,6 +101,8 @@ pub struct Connector<C: Connection> {
     pub is_lender: bool,
     pub vitals: Arc<Vitals>,
     pub(super) hosts: Mutex<Hosts>,
+    /// The slow logins that have just asked other hosts for their role.
+    pub(super) kept: Mutex<FxHashMap<usize, (C, Role)>>,
     /// Counts the times that the application has replaced the options for logins.
     pub(super) revision: AtomicU64,
     /// Rung when a host replies, and when the pool moves.
@@ -126,6 +128,7 @@ impl<C: Connection> Connector<C> {
             file: ArcSwapOption::from_pointee(backend.file().map(|path| DatabaseFile::new(&path))),
             backend: Box::new(backend),
             vitals,
+            kept: Mutex::default(),
             revision: 0.into(),
             news: Notify::new(),
             pooler_test: PoolerTest::default(),

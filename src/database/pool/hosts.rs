@@ -23,7 +23,7 @@ use crate::{
         backend::{Connection, Purpose, fault_of},
         rules::{
             hosts::{Hosts, Reply, Role, Standing, Target, Verdict},
-            timing::{HOST_WINDOW, LONGEST_INQUIRY, URGENT_SURVEY_GAP, Wakeup},
+            timing::{HOST_WINDOW, INQUIRY_KEPT, OVERDUE, URGENT_SURVEY_GAP, Wakeup},
         },
         vitals::spawn,
     },
@@ -94,6 +94,7 @@ impl<C: Connection> Connector<C> {
                 .file()
                 .map(|path| DatabaseFile::new(&path).into()),
         );
+        lock(&self.kept).clear();
         let mut hosts = lock(&self.hosts);
         let target = match hosts.target {
             Target::Writer => Target::usual(self.vitals.is_replica()),
@@ -178,22 +179,52 @@ impl<C: Connection> Connector<C> {
     }
 
     async fn reach(&self, host: usize, purpose: Purpose) -> Result<(C, Role), Cause> {
+        if let Some(kept) = (purpose == Purpose::Probe)
+            .then(|| lock(&self.kept).remove(&host))
+            .flatten()
+        {
+            return Ok(kept);
+        }
         let mut connection = self.connect(host, purpose).await?;
         let role = role(&mut connection).await?;
         Ok((connection, role))
     }
 
+    /// Asks another host for its role. A slow login is kept for the first probe there.
+    async fn inquire(self: &Arc<Self>, host: usize) -> Result<Role, Cause> {
+        let asked_at = self.vitals.now();
+        let mut connection = self.connect(host, Purpose::Probe).await?;
+        let role = role(&mut connection).await?;
+        let took = self.vitals.now() - asked_at;
+        lock(&self.hosts).note_time(host, took);
+        if took < OVERDUE {
+            spawn(hang_up(connection));
+            return Ok(role);
+        }
+        lock(&self.kept).insert(host, (connection, role.clone()));
+        let connector = self.clone();
+        spawn(async move {
+            sleep(INQUIRY_KEPT).await;
+            let unused = lock(&connector.kept).remove(&host);
+            if let Some((connection, _)) = unused {
+                hang_up(connection).await;
+            }
+        });
+        Ok(role)
+    }
+
     /// Asks each other host for its role, in the background.
     pub fn survey(self: &Arc<Self>) {
         let blocks_hosts = C::DIALECT.is_some_and(|dialect| dialect.blocks_hosts);
-        let longest = if blocks_hosts {
-            Millis::MAX
-        } else {
-            LONGEST_INQUIRY
-        };
         let others = lock(&self.hosts).survey(self.vitals.now());
         for (host, timeouts) in others {
-            let limit = Duration::from_millis((HOST_WINDOW << timeouts.min(20)).min(longest));
+            // Where abandoned logins count against this client, they become ever rarer.
+            let factor = if blocks_hosts {
+                1 << timeouts.min(16)
+            } else {
+                1
+            };
+            let limit = self.backend.limits().connect_timeout.saturating_mul(factor);
             let mut inquiry = Inquiry {
                 connector: self.clone(),
                 host,
@@ -207,13 +238,11 @@ impl<C: Connection> Connector<C> {
     pub fn hedge(self: &Arc<Self>) {
         let blocks_hosts = C::DIALECT.is_some_and(|dialect| dialect.blocks_hosts);
         let hosts = lock(&self.hosts).hedge(blocks_hosts, self.vitals.now());
-        for host in hosts {
-            let (connector, limit) = (self.clone(), Duration::from_millis(HOST_WINDOW));
+        for (host, limit) in hosts {
+            let (connector, limit) = (self.clone(), Duration::from_millis(limit));
             spawn(async move {
-                let reached = timeout(limit, connector.reach(host, Purpose::Probe)).await;
-                if let Ok(Ok((connection, role))) = reached {
+                if let Ok(Ok(role)) = timeout(limit, connector.inquire(host)).await {
                     connector.note_reply(host, Some(Reply::Role(role)));
-                    hang_up(connection).await;
                 }
             });
         }
@@ -252,12 +281,9 @@ struct Inquiry<C: Connection> {
 impl<C: Connection> Inquiry<C> {
     async fn run(&mut self, limit: Duration) {
         let ask = async {
-            loop {
-                match self.connector.reach(self.host, Purpose::Probe).await {
-                    Ok((connection, role)) => {
-                        spawn(hang_up(connection));
-                        return self.reply = Some(Reply::Role(role));
-                    }
+            for _ in 0..HOST_WINDOW / URGENT_SURVEY_GAP {
+                match self.connector.inquire(self.host).await {
+                    Ok(role) => return self.reply = Some(Reply::Role(role)),
                     // A full server may be the primary, and may have room in a moment.
                     Err(cause) if cause.kind() == CauseKind::TooManyConnections => {
                         self.reply = Some(Reply::TurnedAway);
@@ -299,6 +325,6 @@ pub async fn role<C: Connection>(connection: &mut C) -> Result<Role, Cause> {
     Ok(Role {
         standing: Standing::Writable,
         timeline: None,
-        started: String::new(),
+        server: String::new(),
     })
 }

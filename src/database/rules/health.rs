@@ -177,6 +177,11 @@ impl Health {
             .is_some_and(|doubt| doubt.reach != Reach::Unknown)
     }
 
+    /// Whether logins are being spared, because one has been refused.
+    pub fn is_resting(&self, now: Millis) -> bool {
+        now < self.rests_until
+    }
+
     /// Whether probes have failed or hung since the last answer.
     pub fn is_troubled(&self) -> bool {
         self.doubt
@@ -283,7 +288,7 @@ impl Health {
     fn look_for_trouble(&mut self, evidence: &Evidence<'_>, wakeup: &mut Wakeup) {
         let now = wakeup.now;
         // With no probe to settle it, a doubt would end as silence.
-        let cannot_probe = !evidence.has_control && now < self.rests_until;
+        let cannot_probe = !evidence.has_control && self.is_resting(now);
         let is_closed = evidence
             .circuit
             .is_none_or(|circuit| circuit == CircuitState::Closed);

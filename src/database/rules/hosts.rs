@@ -12,17 +12,31 @@ pub struct Role {
     pub standing: Standing,
     /// Its cluster, and its timeline there, which each promotion raises.
     pub timeline: Option<(String, u32)>,
-    /// When it started, if the engine tells.
-    pub started: String,
+    /// It is the same only for one server, and changes at a restart if the engine tells. It may be empty.
+    pub server: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Standing {
     Primary,
+    /// It takes writes and is not replicating, as is also true of a replica that has been stopped.
+    Standalone,
     /// It takes writes, and this account cannot see whether it also replicates.
     Writable,
+    /// It takes writes and replicates, as the primary does of a pair that follow each other.
+    WritableReplica,
     ReadOnly,
     Replica,
+}
+
+impl Standing {
+    pub fn takes_writes(self) -> bool {
+        !matches!(self, Self::ReadOnly | Self::Replica)
+    }
+
+    fn replicates(self) -> bool {
+        matches!(self, Self::Replica | Self::WritableReplica)
+    }
 }
 
 /// The sort of host that a pool wants. All but the first are values of libpq's `target_session_attrs`.
@@ -53,12 +67,12 @@ impl Target {
     }
 
     fn wants(self, standing: Standing) -> bool {
-        let takes_writes = matches!(standing, Standing::Primary | Standing::Writable);
+        let takes_writes = standing.takes_writes() && !standing.replicates();
         match self {
             Self::Writer | Self::ReadWrite => takes_writes,
-            Self::Primary => standing != Standing::Replica,
+            Self::Primary => !standing.replicates(),
             Self::ReadOnly => !takes_writes,
-            Self::Standby | Self::PreferStandby => standing == Standing::Replica,
+            Self::Standby | Self::PreferStandby => standing.replicates(),
             Self::Any => true,
         }
     }
@@ -83,11 +97,21 @@ struct Host {
     timeouts: u32,
     /// The second questions since its last reply, and when the latest was asked.
     hedges: (u32, Millis),
+    /// It has been seen read-only since the pool last wrote to it.
     was_read_only: bool,
     /// The timeline that it has led. It stands while the host is away.
     led: Option<(String, u32)>,
     /// The pool has left it, and does not wait to hear from it.
     is_left: bool,
+}
+
+impl Host {
+    fn standing(&self) -> Option<Standing> {
+        match &self.reply {
+            Some((Reply::Role(role), _)) => Some(role.standing),
+            _ => None,
+        }
+    }
 }
 
 /// Whether a new connection to the present host may be used.
@@ -108,7 +132,8 @@ pub struct Hosts {
     accepted: Option<Role>,
     /// When the pool first tried the present host, until it has accepted it.
     trying_since: Option<Millis>,
-    has_had_primary: bool,
+    /// The server that was last accepted, on whichever host.
+    primary: Option<String>,
 }
 
 impl Hosts {
@@ -119,7 +144,7 @@ impl Hosts {
             target,
             accepted: None,
             trying_since: None,
-            has_had_primary: false,
+            primary: None,
         }
     }
 
@@ -140,11 +165,11 @@ impl Hosts {
         self.accepted.is_none()
     }
 
-    /// Whether the present host has restarted since it was accepted, or never was.
+    /// Whether the present host has changed since it was accepted, or never was.
     pub fn is_news(&self, role: &Role) -> bool {
-        self.accepted
-            .as_ref()
-            .is_none_or(|accepted| accepted.started != role.started)
+        self.accepted.as_ref().is_none_or(|accepted| {
+            (&accepted.server, accepted.standing) != (&role.server, role.standing)
+        })
     }
 
     /// Returns the other hosts that are not being asked already, each with its run of timeouts.
@@ -159,20 +184,28 @@ impl Hosts {
             .collect()
     }
 
-    /// Returns the other hosts whose question hangs, and which are due a second one beside it.
-    pub fn hedge(&mut self, blocks_hosts: bool, now: Millis) -> Vec<usize> {
+    /// Returns the other hosts whose question hangs, each with the time that a second one gets.
+    pub fn hedge(&mut self, blocks_hosts: bool, now: Millis) -> Vec<(usize, Millis)> {
         let mut due = Vec::new();
         for (index, host) in self.hosts.iter_mut().enumerate() {
             let (count, latest) = host.hedges;
-            let hangs = (host.asked_at).is_some_and(|at| now >= at.max(latest) + PROBE_REPLACED);
+            let patience = PROBE_REPLACED.max(2 * host.took);
+            let hangs = (host.asked_at).is_some_and(|at| now >= at.max(latest) + patience);
             // The probes of a host that was left may have used up what it allows.
             let is_safe = !blocks_hosts || (count < MOST_HEDGES && !host.is_left);
             if index != self.current && hangs && is_safe {
                 host.hedges = (count.saturating_add(1), now);
-                due.push(index);
+                due.push((index, 2 * patience));
             }
         }
         due
+    }
+
+    /// Notes how long a login and its question have taken.
+    pub fn note_time(&mut self, index: usize, took: Millis) {
+        if let Some(host) = self.hosts.get_mut(index) {
+            host.took = took;
+        }
     }
 
     /// Notes the end of a question. `reply` is `None` if it ran out of time.
@@ -180,7 +213,7 @@ impl Hosts {
         let Some(host) = self.hosts.get_mut(index) else {
             return;
         };
-        let asked_at = host.asked_at.take();
+        host.asked_at = None;
         host.timeouts = if reply.is_none() {
             host.timeouts + 1
         } else {
@@ -188,8 +221,7 @@ impl Hosts {
         };
         if let Some(Reply::Role(role)) = &reply {
             (host.is_left, host.hedges) = (false, (0, 0));
-            host.took = asked_at.map_or(host.took, |at| now.saturating_sub(at));
-            host.was_read_only |= matches!(role.standing, Standing::ReadOnly | Standing::Replica);
+            host.was_read_only |= !role.standing.takes_writes();
             // A host that has been rebuilt as a standby of an earlier timeline has withdrawn its own.
             let replaces = match (&host.led, &role.timeline) {
                 (_, None) => false,
@@ -212,17 +244,60 @@ impl Hosts {
         })
     }
 
-    fn suits(&self, role: &Role) -> bool {
-        let must_be_latest = self.target.is_for_writes() && self.count() > 1;
-        self.target.wants(role.standing) && !(must_be_latest && self.is_superseded(role))
+    /// Whether a host that takes writes is the primary although it replicates. It is if all the others
+    /// replicate too, and it stays so until one of them takes writes without.
+    fn heads_ring(&self, index: usize) -> bool {
+        let others = self
+            .hosts
+            .iter()
+            .enumerate()
+            .filter(|(other, _)| *other != index);
+        let mut others = others.map(|(_, host)| host);
+        let accepted = self.accepted.as_ref().filter(|_| index == self.current);
+        if accepted.is_some_and(|role| role.standing == Standing::WritableReplica) {
+            let is_rival = |standing: Standing| standing.takes_writes() && !standing.replicates();
+            return !others.any(|host| host.standing().is_some_and(is_rival));
+        }
+        others.all(|host| {
+            host.asked_at.is_none() && host.standing().is_some_and(Standing::replicates)
+        })
+    }
+
+    fn suits(&self, index: usize, role: &Role) -> bool {
+        if !self.target.is_for_writes() {
+            return self.target.wants(role.standing);
+        }
+        match role.standing {
+            Standing::WritableReplica => self.heads_ring(index),
+            standing => {
+                self.target.wants(standing) && !(self.count() > 1 && self.is_superseded(role))
+            }
+        }
+    }
+
+    /// Whether writes may move to another host that suits. With no timeline to go by, one that merely
+    /// takes writes may be a replica, or a former primary that has been restarted.
+    fn may_take_over(&self, index: usize, role: &Role) -> bool {
+        let is_promoted = self.hosts[index].was_read_only;
+        let is_same_server = !role.server.is_empty() && self.primary.as_ref() == Some(&role.server);
+        let is_start_up = self.primary.is_none();
+        let present = self.hosts[self.current].standing();
+        match role.standing {
+            _ if is_promoted || is_same_server => true,
+            Standing::Standalone => is_start_up,
+            // The one writable host among read-only ones is the primary.
+            Standing::Writable | Standing::WritableReplica => {
+                is_start_up && present.is_some_and(|it| !it.takes_writes())
+            }
+            Standing::Primary | Standing::ReadOnly | Standing::Replica => true,
+        }
     }
 
     /// The first other host that has lately told its role, and that `is_eligible`.
-    fn find(&self, now: Millis, is_eligible: impl Fn(&Host, &Role) -> bool) -> Option<usize> {
+    fn find(&self, now: Millis, is_eligible: impl Fn(usize, &Role) -> bool) -> Option<usize> {
         (0..self.count()).find(|&index| {
-            let host = &self.hosts[index];
-            matches!(&host.reply, Some((Reply::Role(role), at))
-                if index != self.current && now < at + ROLE_LASTS && is_eligible(host, role))
+            matches!(&self.hosts[index].reply, Some((Reply::Role(role), at))
+                if index != self.current && now < at + ROLE_LASTS && is_eligible(index, role))
         })
     }
 
@@ -251,20 +326,15 @@ impl Hosts {
             .reply
             .as_ref()
             .map(|(reply, _)| reply);
-        let takes_no_writes = matches!(reply, Some(Reply::Role(role))
-            if matches!(role.standing, Standing::ReadOnly | Standing::Replica));
-        let is_unsuitable = matches!(reply, Some(Reply::Role(role)) if !self.suits(role));
+        let is_unsuitable =
+            matches!(reply, Some(Reply::Role(role)) if !self.suits(self.current, role));
         let is_gone = self.is_gone(down_at, wakeup);
         if !(is_unsuitable || is_gone || self.has_successor()) {
             return false;
         }
-        // At start-up, the one writable host among read-only ones is the primary.
-        let is_only_hope = takes_no_writes && !self.has_had_primary;
-        let is_eligible = |host: &Host, role: &Role| {
-            // A host that was seen read-only has been promoted. Any other may be a replica.
-            let is_doubtful =
-                role.standing == Standing::Writable && !host.was_read_only && !is_only_hope;
-            self.suits(role) && !(is_doubtful && self.target.is_for_writes())
+        let is_eligible = |index, role: &Role| {
+            self.suits(index, role)
+                && (!self.target.is_for_writes() || self.may_take_over(index, role))
         };
         let takes_second_best = is_gone && self.target == Target::PreferStandby;
         let Some(target) =
@@ -286,7 +356,7 @@ impl Hosts {
 
     /// Judges a new connection to the present host, whose reply has been noted.
     pub fn judge(&mut self, role: &Role, wakeup: &mut Wakeup) -> Verdict {
-        let suits = self.suits(role);
+        let suits = self.suits(self.current, role);
         let may_be_outdone = self.target.is_for_writes() || !suits;
         if self.is_news(role) && may_be_outdone && self.awaits_replies(wakeup) {
             return Verdict::Wait;
@@ -300,7 +370,8 @@ impl Hosts {
             return Verdict::Refuse;
         }
         self.accepted = Some(role.clone());
-        self.has_had_primary = true;
+        self.primary = Some(role.server.clone());
+        self.hosts[self.current].was_read_only &= !role.standing.takes_writes();
         Verdict::Use
     }
 
@@ -323,7 +394,7 @@ mod tests {
         Role {
             standing,
             timeline: timeline.map(|timeline| ("c".to_owned(), timeline)),
-            started: String::new(),
+            server: String::new(),
         }
     }
 
@@ -345,6 +416,13 @@ mod tests {
             (role(Primary, None), role(Replica, None), false, false),
             (role(Primary, None), role(ReadOnly, None), false, false),
             (role(Writable, None), role(Writable, None), false, false),
+            (role(Standalone, None), role(Standalone, None), false, false),
+            (
+                role(Standalone, None),
+                role(WritableReplica, None),
+                false,
+                false,
+            ),
         ] {
             for (is_down, moves) in [(false, when_serving), (true, when_down)] {
                 let mut hosts = settled_on_first(&first, second.clone());

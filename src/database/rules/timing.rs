@@ -167,8 +167,8 @@ mod lanes {
 
 /// The longest that a host which does not answer holds up the choice of another.
 pub const HOST_WINDOW: Millis = 1_000;
-/// The longest limit for a question to a host that does not block impatient clients.
-pub const LONGEST_INQUIRY: Millis = 16_000;
+/// The connection of a slow question to a host is kept this long, in case the pool moves there.
+pub const INQUIRY_KEPT: Duration = Duration::from_millis(250);
 /// The pause between questions to the other hosts while the present one is in trouble.
 pub const URGENT_SURVEY_GAP: Millis = 200;
 /// The pause while it is serving, which bounds how long a superseded host keeps the writes.

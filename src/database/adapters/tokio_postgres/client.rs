@@ -6,7 +6,7 @@ use std::{
 };
 
 use deadpool_postgres::{
-    Client,
+    Client, Transaction,
     tokio_postgres::{
         self, Error, Row, SimpleQueryMessage, ToStatement, error::SqlState, types::ToSql,
     },
@@ -159,6 +159,16 @@ impl PgClient {
             return cached;
         }
         self.run(Statement::inert().named(), |_| prepare).await
+    }
+
+    /// As `Client::transaction`. Inside a transaction of this crate's it is refused, since its commit
+    /// or rollback would end that one too. Send `SAVEPOINT` as SQL there.
+    pub async fn transaction(&mut self) -> Result<Transaction<'_>, Error> {
+        if self.session(|session| session.is_in_transaction()) {
+            // The refusal of a watched BEGIN ends the closure.
+            self.batch_execute("BEGIN").await?;
+        }
+        (**self).transaction().await
     }
 
     fn connection(&self) -> &TokioPostgres {
