@@ -147,10 +147,7 @@ async fn a_read_only_statement_is_stopped(kind: Kind) {
     let late = db
         .within(300)
         .run(How::ReadOnlyTransaction, [rig.sleep(300.0)]);
-    assert!(matches!(
-        breaker_error(late.await),
-        BreakerError::Unavailable(_)
-    ));
+    assert_matches!(breaker_error(late.await), BreakerError::Unavailable(_));
     db.within(15_000).execute(INSERT).await.unwrap();
 }
 

@@ -201,7 +201,7 @@ async fn one_that_hangs_gives_up_its_slot_with_its_caller() {
         });
         let db = options.connect(&rig.url()).await.unwrap();
         let hang = || SQL.scope("SELECT pg_sleep(20)", db.acquire());
-        assert!(matches!(hang().await, Err(sqlx::Error::PoolTimedOut)));
+        assert_matches!(hang().await, Err(sqlx::Error::PoolTimedOut));
         let after_timeout = db.acquire().await.is_ok();
         assert!(tokio::time::timeout(ms(500), hang()).await.is_err());
         [after_timeout, db.acquire().await.is_ok()]

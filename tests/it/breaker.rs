@@ -10,10 +10,10 @@ fn breaker(config: Config) -> CircuitBreaker {
 
 fn fail(breaker: &CircuitBreaker, times: usize) {
     for _ in 0..times {
-        assert!(matches!(
+        assert_matches!(
             breaker.call(|| Err::<(), _>("down")),
             Err(Error::Call("down"))
-        ));
+        );
     }
 }
 
@@ -453,10 +453,10 @@ async fn a_concurrency_limit_refuses_without_tripping() {
         let call = |_| breaker.execute(takes(5));
         let mut results = join_all((0..50).map(call)).await;
         assert_eq!(results.iter().flatten().count(), 4);
-        assert!(matches!(
+        assert_matches!(
             breaker_error(results.remove(49)),
             BreakerError::Saturated(Saturation::ConcurrencyLimit)
-        ));
+        );
     }
     assert_eq!(breaker.health().status, HealthStatus::Pass);
 }

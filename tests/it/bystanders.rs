@@ -131,7 +131,7 @@ async fn an_sqlite_file_at_its_size_limit_still_serves_reads() {
             let reply = db
                 .execute("INSERT INTO t VALUES (1, zeroblob(2000000))")
                 .await;
-            assert!(matches!(reply, Err(Error::Call(_))), "{reply:?}");
+            assert_matches!(reply, Err(Error::Call(_)));
             assert_eq!(db.number("SELECT count(*) FROM t").await, 0);
         }
         assert!(db.breaker.health().codes.contains(&Code::Degraded) && db.opened() == 0);

@@ -55,10 +55,10 @@ async fn scattered_resets_never_trip(kind: Kind) {
                     .is_outcome_unknown()
             );
         } else {
-            assert!(matches!(
+            assert_matches!(
                 db.execute(Step::One("SELECT id FROM t".into())).await,
                 Err(Error::Call(_))
-            ));
+            );
         }
     }
     assert_eq!((db.opened(), db.breaker.metrics().failures), (0, 6));
@@ -225,10 +225,10 @@ async fn what_deadpool_postgres_cannot_encode_is_the_caller_s_error() {
     let rig = Rig::new(kinds::postgres_deadpool).await;
     let db = rig.db();
     for _ in 0..5 {
-        assert!(matches!(
+        assert_matches!(
             db.run(How::Transaction, ["SELECT '\0'"]).await,
             Err(Error::Call(_))
-        ));
+        );
     }
     assert_eq!((db.runs(), db.breaker.metrics().failures), (5, 0));
 }

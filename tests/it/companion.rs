@@ -107,7 +107,7 @@ async fn it_runs_the_hook_listens_and_closes_with_the_guarded_pool() {
     assert_eq!(listener.recv().await.unwrap().payload(), "one");
     let listen = async move { tokio::time::timeout(ms(10_000), listener.recv()).await };
     let (ended, ()) = tokio::join!(listen, db.close());
-    assert!(matches!(ended, Ok(Err(sqlx::Error::PoolClosed))));
+    assert_matches!(ended, Ok(Err(sqlx::Error::PoolClosed)));
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -205,7 +205,7 @@ async fn an_abandoned_statement_that_cannot_commit_is_stopped(kind: Kind) {
         db.fill().await;
         let read = |_| db.within(500).run(How::ReadOnlyTransaction, [&endless]);
         for reply in join_all((0..3).map(read)).await {
-            assert!(matches!(breaker_error(reply), BreakerError::Unavailable(_)));
+            assert_matches!(breaker_error(reply), BreakerError::Unavailable(_));
         }
     }
     if kind.0 != Engine::Sqlite {

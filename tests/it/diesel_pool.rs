@@ -102,10 +102,7 @@ async fn diesels_own_transactions_nest_in_each_kind_of_call() {
     });
     spawned.await.unwrap().unwrap();
     let failed = db.transaction(async |c| nest(c).await.and(Err::<(), _>(DieselError::NotFound)));
-    assert!(matches!(
-        failed.await,
-        Err(Error::Call(DieselError::NotFound))
-    ));
+    assert_matches!(failed.await, Err(Error::Call(DieselError::NotFound)));
     let rows = db.read(async |c| c.transaction(async |c| all(c).await).await);
     assert_eq!(rows.await.unwrap(), [1, 1, 1, 1, 10, 10, 10, 10]);
     assert_eq!(rig.proxy().accepted().len(), logins);
@@ -126,15 +123,9 @@ async fn a_swallowed_error_fails_the_commit_that_diesel_calls_a_success() {
         .unwrap();
 
     let managed = db.transaction(async |c| swallow(c).await).await;
-    assert!(matches!(
-        breaker_error(managed),
-        BreakerError::RolledBack(_)
-    ));
+    assert_matches!(breaker_error(managed), BreakerError::RolledBack(_));
     let unwatched = db.transaction(async |c| swallow(c.unwatched()).await).await;
-    assert!(matches!(
-        breaker_error(unwatched),
-        BreakerError::RolledBack(_)
-    ));
+    assert_matches!(breaker_error(unwatched), BreakerError::RolledBack(_));
     let own = db.execute(async |c| {
         let error = c.transaction(async |c| swallow(c).await).await.unwrap_err();
         assert!(error.to_string().contains("aborted"), "{error}");
@@ -192,7 +183,7 @@ async fn errors_are_told_apart_by_their_code() {
         assert_eq!(kind, DatabaseErrorKind::UniqueViolation);
     }
     let unsent = db.execute(async |c| run(c, "SELECT $1::int").await).await;
-    assert!(matches!(unsent, Err(Error::Call(_))), "{unsent:?}");
+    assert_matches!(unsent, Err(Error::Call(_)));
 
     let runs = AtomicUsize::new(0);
     let deadlocked = db.transaction(async |c| {
@@ -326,10 +317,7 @@ async fn a_pool_of_test_transactions_never_keeps_a_write() {
         unhurried(Config::for_database()),
     );
     let refused = db.transaction(async |c| insert(c, 1).await).await;
-    assert!(matches!(
-        refused,
-        Err(Error::Call(DieselError::AlreadyInTransaction))
-    ));
+    assert_matches!(refused, Err(Error::Call(DieselError::AlreadyInTransaction)));
     db.execute(async |c| insert(c, 10).await).await.unwrap();
     assert_eq!(sum(&rig).await, 0);
 }
@@ -401,6 +389,6 @@ async fn rows_that_were_left_unread_do_not_make_a_rollback_unknown() {
         QueryResult::<()>::Err(DieselError::NotFound)
     });
     let failed = failed.await;
-    assert!(matches!(failed, Err(Error::Call(_))), "{failed:?}");
+    assert_matches!(failed, Err(Error::Call(_)));
     assert_eq!(sum(&rig).await, 0);
 }

@@ -38,7 +38,7 @@ async fn the_pool_leaves_a_read_only_server(kind: Kind) {
     .await;
     for _ in 0..50 {
         db.execute("SELECT count(*) FROM t").await.unwrap();
-        assert!(matches!(db.execute(INSERT).await, Err(Error::Call(_))));
+        assert_matches!(db.execute(INSERT).await, Err(Error::Call(_)));
         pause(20).await;
     }
     assert!(is_read_only() && db.opened() == 0);
@@ -142,7 +142,7 @@ async fn full_storage_degrades_and_reads_go_on(kind: Kind) {
     };
     db.execute(fill).await.unwrap();
     for _ in 0..50 {
-        assert!(matches!(db.execute(write).await, Err(Error::Call(_))));
+        assert_matches!(db.execute(write).await, Err(Error::Call(_)));
         db.execute("SELECT count(*) FROM t").await.unwrap();
     }
     let is_failing = || {

@@ -38,17 +38,17 @@ async fn the_last_good_value_answers_for_an_outage_and_nothing_else() {
         .execute("DELETE FROM t WHERE id = 3")
         .await
         .unwrap();
-    assert!(matches!(
+    assert_matches!(
         read(&db, &cache, 3).await,
         Err(Error::Call(sqlx::Error::RowNotFound))
-    ));
+    );
     cache.invalidate(&4);
     let wrong = db
         .fallback()
         .or(0)
         .read(async |c| sqlx::query_scalar::<_, i64>("SELEC").fetch_one(c).await)
         .await;
-    assert!(matches!(wrong, Err(Error::Call(_))));
+    assert_matches!(wrong, Err(Error::Call(_)));
 
     rig.proxy().go_down();
     pause(50).await;
@@ -58,10 +58,7 @@ async fn the_last_good_value_answers_for_an_outage_and_nothing_else() {
         assert!(answer.age >= Some(ms(50)));
     }
     for id in [3, 4, 5] {
-        assert!(matches!(
-            read(&db, &cache, id).await,
-            Err(Error::Breaker(_))
-        ));
+        assert_matches!(read(&db, &cache, id).await, Err(Error::Breaker(_)));
     }
     assert!(db.health().degraded.contains(&Degradation::Fallback) && db.metrics().fallbacks == 3);
 }
@@ -241,7 +238,7 @@ async fn a_read_falls_back_after_a_short_wait_only_if_it_can() {
         .or(0)
         .execute_with(|_| Outcome::Success, ready(Err("no such key")))
         .await;
-    assert!(matches!(not_found, Err(Error::Call("no such key"))));
+    assert_matches!(not_found, Err(Error::Call("no such key")));
     let answer = impatient().or(0).execute(ready(Err("down"))).await.unwrap();
     assert_eq!((answer.source, answer.age), (Source::Default, None));
 }
@@ -371,10 +368,7 @@ async fn a_replica_s_no_row_does_not_outrank_a_newer_value() {
         .unwrap();
     assert_eq!((answer.value, answer.source), (10, Source::LastGood));
     let uncached = db.fallback().replica(&replica).or(0).read(query).await;
-    assert!(matches!(
-        uncached,
-        Err(Error::Call(sqlx::Error::RowNotFound))
-    ));
+    assert_matches!(uncached, Err(Error::Call(sqlx::Error::RowNotFound)));
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

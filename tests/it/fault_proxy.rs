@@ -47,7 +47,7 @@ async fn silence_closes_nothing_until_it_ends() {
     assert!(tokio::time::timeout(ms(300), &mut write).await.is_err());
     proxy.restore();
     let ended = tokio::time::timeout(ms(10_000), write).await;
-    assert!(matches!(ended, Ok(Err(sqlx::Error::Io(_)))), "{ended:?}");
+    assert_matches!(ended, Ok(Err(sqlx::Error::Io(_))));
     assert_eq!(rig.rows().await, 0);
 }
 

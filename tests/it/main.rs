@@ -41,6 +41,7 @@ mod kinds {
 
 mod prelude {
     pub use std::{
+        assert_matches,
         sync::{
             Arc,
             atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},

@@ -31,7 +31,7 @@ macro_rules! a_dropped_copy {
                 check("nothing").await;
 
                 let failed = db.transaction(async |c| import(c).await).await;
-                assert!(matches!(failed, Err(Error::Call(_))), "{failed:?}");
+                assert_matches!(failed, Err(Error::Call(_)));
                 check("transaction").await;
 
                 db.execute(async |c| import(c).await).await.unwrap_err();

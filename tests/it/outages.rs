@@ -328,10 +328,10 @@ async fn no_trial_gets_stuck(kind: Kind) {
     assert_eq!(db.breaker.state(), HalfOpen);
     assert!(breaker_error(db.execute(rig.sleep(3.0)).await).is_timeout());
     pause(250).await;
-    assert!(matches!(
+    assert_matches!(
         db.within(10_000).execute("SELEC").await,
         Err(Error::Call(_))
-    ));
+    );
     assert_eq!(db.breaker.state(), Closed);
 }
 

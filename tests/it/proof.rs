@@ -130,7 +130,7 @@ async fn a_batch_that_was_rolled_back_gives_its_own_error(kind: Kind) {
     let (db, sql) = (rig.db(), format!("{INSERT}; {WRONG}"));
     for step in [Step::from(&sql), raw(&sql)] {
         let reply = db.run(How::Transaction, [INSERT.into(), step]).await;
-        assert!(matches!(reply, Err(Error::Call(_))), "{reply:?}");
+        assert_matches!(reply, Err(Error::Call(_)));
         assert_eq!(rig.rows().await, 0);
     }
 }

@@ -96,7 +96,7 @@ async fn a_session_that_was_read_only_stays_so(kind: Kind) {
     db.run(How::ReadOnlyTransaction, ["SELECT 1"])
         .await
         .unwrap();
-    assert!(matches!(db.execute(INSERT).await, Err(Error::Call(_))));
+    assert_matches!(db.execute(INSERT).await, Err(Error::Call(_)));
 }
 
 on_each!(postgres: a_batch_that_steps_out_of_a_read_only_transaction_is_not_rerun);

@@ -107,10 +107,7 @@ async fn transcript(db: &impl Orm) -> Vec<String> {
     assert_eq!(inserted.last_insert_id, 2);
     let duplicate = named("a").insert(db).await;
     let violation = duplicate.as_ref().unwrap_err().sql_err();
-    assert!(matches!(
-        violation,
-        Some(SqlErr::UniqueConstraintViolation(_))
-    ));
+    assert_matches!(violation, Some(SqlErr::UniqueConstraintViolation(_)));
     note!(duplicate);
     note!(item::Entity::find_by_id(99).one(db).await);
     note!(
@@ -257,10 +254,7 @@ async fn a_swallowed_error_fails_the_commit_that_sea_orm_calls_a_success() {
     swallow(&control(&rig).await).await.unwrap();
     let error = guarded!(rig, calm(), |db| swallow(&db).await).unwrap_err();
     let found = BreakerError::find(&error);
-    assert!(
-        matches!(found, Some(BreakerError::RolledBack(_))),
-        "{error}"
-    );
+    assert_matches!(found, Some(BreakerError::RolledBack(_)), "{error}");
     assert_eq!(sum(&rig).await, 0);
 }
 
@@ -340,10 +334,10 @@ async fn a_lost_commit_reply_is_unknown_and_applied_once(kind: Kind) {
         rig.proxy().trap("COMMIT", Trap::LoseReply);
         let error = transfer(&db, rig.sleep(0.0)).await.unwrap_err();
         assert!(BreakerError::find(&error).unwrap().is_outcome_unknown());
-        assert!(matches!(
+        assert_matches!(
             error,
             sea_orm::TransactionError::Connection(DbErr::Query(_))
-        ));
+        );
     });
     assert_eq!(sum(&rig).await, 22);
 }

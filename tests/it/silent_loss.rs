@@ -43,7 +43,7 @@ async fn a_row_from_a_write_that_cannot_commit_is_an_error(kind: Kind) {
     let db = rig.db();
     for how in [How::Statement, How::Execute, How::Transaction] {
         let reply = db.run(how, [orphan.clone()]).await;
-        assert!(matches!(reply, Err(Error::Call(_))), "{how:?}: {reply:?}");
+        assert_matches!(reply, Err(Error::Call(_)), "{how:?}: {reply:?}");
     }
     assert_eq!(rig.admin.number("SELECT count(*) FROM child").await, 0);
 }

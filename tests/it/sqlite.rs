@@ -142,8 +142,9 @@ async fn a_write_that_cannot_commit_is_not_acknowledged(kind: Kind) {
         "INSERT INTO t VALUES (2) RETURNING n",
         "WITH v AS (SELECT 2) INSERT INTO t SELECT * FROM v RETURNING n",
     ] {
-        assert!(
-            matches!(db.execute(Step::One(sql.into())).await, Err(Error::Call(_))),
+        assert_matches!(
+            db.execute(Step::One(sql.into())).await,
+            Err(Error::Call(_)),
             "{sql}"
         );
     }
@@ -167,10 +168,10 @@ async fn nothing_autocommits_after_sqlite_rolls_back(kind: Kind) {
             attempt("INSERT INTO t VALUES (2, 2)"),
         ],
     ] {
-        assert!(matches!(
+        assert_matches!(
             breaker_error(db.run(How::Transaction, steps).await),
             BreakerError::RolledBack(_)
-        ));
+        );
     }
     assert_eq!(rig.admin.number("SELECT count(*) FROM t").await, 0);
     db.run(

@@ -45,28 +45,25 @@ async fn each_task_finds_the_reason_for_its_own_pool_timeout() {
         let both_failed = both_failed.clone();
         tokio::spawn(async move {
             let error = AppError::from(db.acquire().await.unwrap_err());
-            assert!(matches!(
-                error,
-                AppError::Database(sqlx::Error::PoolTimedOut)
-            ));
+            assert_matches!(error, AppError::Database(sqlx::Error::PoolTimedOut));
             both_failed.wait().await;
             BreakerError::find(&error).cloned().unwrap()
         })
     });
-    assert!(matches!(
+    assert_matches!(
         saturated.await.unwrap(),
         BreakerError::Saturated(Saturation::PoolBusy)
-    ));
+    );
     assert_eq!(
         rejected.await.unwrap().rejection().unwrap().code(),
         Code::Open
     );
     let unexplained = BreakerError::find(&sqlx::Error::PoolTimedOut);
-    assert!(matches!(unexplained, Some(BreakerError::Unavailable(_))));
+    assert_matches!(unexplained, Some(BreakerError::Unavailable(_)));
 
     open.close().await;
     let closed = open.acquire().await.unwrap_err();
-    assert!(matches!(closed, sqlx::Error::PoolClosed));
+    assert_matches!(closed, sqlx::Error::PoolClosed);
     assert_eq!(
         BreakerError::find(&closed).unwrap().cause().unwrap().kind(),
         CauseKind::Closed
@@ -126,10 +123,7 @@ async fn a_closures_error_reaches_anyhow_and_the_applications_enum() {
         .unwrap();
     let call = || db.transaction(async |c| sqlx::raw_sql("SELECT missing").execute(c).await);
     let own = async { Ok::<_, AppError>(call().await?) }.await;
-    assert!(matches!(
-        own,
-        Err(AppError::Database(sqlx::Error::Database(_)))
-    ));
+    assert_matches!(own, Err(AppError::Database(sqlx::Error::Database(_))));
     let any = async { anyhow::Ok(call().await?) }.await.unwrap_err();
     assert!(any.chain().any(|error| error.is::<sqlx::Error>()));
     let flat = async { anyhow::Ok(call().await.map_err(Error::flatten)?) }.await;
@@ -237,7 +231,7 @@ async fn a_hook_that_is_cut_off_or_fails_costs_its_connection() {
     let db = builder.max_size(1).connect().await.unwrap();
     let (first, hasty) = (pid(&db).await, db.deadline(ms(300)));
     let late = SQL.scope("SELECT pg_sleep(1)", hasty.acquire()).await;
-    assert!(matches!(late, Err(sqlx::Error::PoolTimedOut)));
+    assert_matches!(late, Err(sqlx::Error::PoolTimedOut));
     assert_ne!(pid(&db).await, first);
     let failed = SQL.scope("SELECT missing", db.deadline(ms(3_000)).acquire());
     let failed = failed.await.unwrap_err();
@@ -310,10 +304,7 @@ async fn an_in_memory_database_outlives_shrinking_eviction_and_hooks() {
     db.evict();
     let held = db.acquire().await.unwrap();
     let beyond = db.deadline(ms(200)).acquire().await;
-    assert!(
-        matches!(beyond, Err(sqlx::Error::PoolTimedOut)),
-        "the new size holds"
-    );
+    assert_matches!(beyond, Err(sqlx::Error::PoolTimedOut), "the new size holds");
     held.close().await.unwrap();
     sqlx::raw_sql(INSERT).execute(&db).await.unwrap();
 }

@@ -35,10 +35,10 @@ fn add(account: usize, amount: i32) -> String {
 async fn an_error_rolls_back(kind: Kind) {
     let rig = Rig::new(kind).await;
     let db = rig.db_with(1, Config::for_database());
-    assert!(matches!(
+    assert_matches!(
         db.run(How::Transaction, [INSERT, "SELEC"]).await,
         Err(Error::Call(_))
-    ));
+    );
     assert!(
         tokio::spawn(db.run(How::Transaction, [INSERT.into(), Step::Panic]))
             .await
@@ -48,7 +48,7 @@ async fn an_error_rolls_back(kind: Kind) {
         .within(2_500)
         .run(How::Transaction, [INSERT.into(), Step::Pause(60_000)])
         .await;
-    assert!(matches!(breaker_error(late), BreakerError::Unavailable(_)));
+    assert_matches!(breaker_error(late), BreakerError::Unavailable(_));
     assert!(
         db.run(How::Transaction, [INSERT, "ROLLBACK"])
             .await
@@ -68,18 +68,18 @@ async fn a_read_only_transaction_refuses_writes_and_raises_no_alarm(kind: Kind) 
             ..Config::for_database()
         }),
     );
-    assert!(matches!(
+    assert_matches!(
         db.run(How::ReadOnlyTransaction, [INSERT]).await,
         Err(Error::Call(_))
-    ));
+    );
     let own = match kind.0 {
         Engine::Sqlite => "SELEC",
         _ => "START TRANSACTION READ ONLY",
     };
-    assert!(matches!(
+    assert_matches!(
         db.run(How::Execute, [own, INSERT]).await,
         Err(Error::Call(_))
-    ));
+    );
     db.run(How::Transaction, [INSERT]).await.unwrap();
     assert_eq!(
         (count(&rig).await, db.breaker.health().status),
@@ -175,7 +175,7 @@ async fn a_swallowed_error_is_not_a_commit(kind: Kind) {
             let reply = db
                 .run(how, [INSERT.into(), Step::Try(Box::new(mistake))])
                 .await;
-            assert!(matches!(breaker_error(reply), BreakerError::RolledBack(_)));
+            assert_matches!(breaker_error(reply), BreakerError::RolledBack(_));
         }
         assert!(
             db.run(how, [INSERT.into(), Step::Raw("ROLLBACK".into())])
@@ -303,14 +303,14 @@ async fn a_rollback_inside_a_procedure_is_not_a_commit(kind: Kind) {
 async fn a_wrong_number_of_parameters_is_reported_at_once(kind: Kind) {
     let rig = Rig::new(kind).await;
     let db = rig.db();
-    assert!(matches!(
+    assert_matches!(
         db.run(
             How::Transaction,
             [INSERT.into(), Step::One("SELECT ?".into())]
         )
         .await,
         Err(Error::Call(_))
-    ));
+    );
     assert_eq!((count(&rig).await, db.breaker.metrics().failures), (0, 0));
 }
 
