@@ -1,6 +1,6 @@
 //! MySQL has no timelines, so a host that takes writes may be a replica or a former primary.
 
-use sqlx::MySql;
+use sqlx::{MySql, mysql::MySqlConnectOptions};
 use support::{
     proxy::Proxy,
     rival::INSERT,
@@ -121,6 +121,17 @@ async fn writes_follow_a_promotion_and_do_not_return_to_the_old_primary() {
     writes_to(&db, 12).await;
 
     pair.rig.proxy().heal();
+    let options = |port| {
+        pair.rig
+            .url_at(port)
+            .parse::<MySqlConnectOptions>()
+            .unwrap()
+    };
+    let (old, new) = (pair.rig.proxy().port, pair.to_second.port);
+    db.set_failover_options(options(new), [options(old)]);
+    db.evict();
+    writes_to(&db, 12).await;
+    db.set_failover_options(options(old), [options(new)]);
     pair.to_second.go_down();
     assert_none_writes(std::slice::from_ref(&db), "after the promotion").await;
     pair.to_second.heal();
@@ -141,6 +152,7 @@ async fn a_pair_that_follow_each_other_is_written_on_its_writable_side() {
     pair.to_second.go_down();
     running.evict();
     writes_to(&running, 11).await;
+    writes_to(&pair.open(), 11).await;
     pair.to_second.heal();
 
     pair.first.mysql_admin("SET GLOBAL read_only = 1");
@@ -148,6 +160,10 @@ async fn a_pair_that_follow_each_other_is_written_on_its_writable_side() {
     running.evict();
     writes_to(&running, 12).await;
     writes_to(&pair.open(), 12).await;
+
+    pair.to_second.go_down();
+    pair.first.mysql_admin("SET GLOBAL read_only = 0");
+    writes_to(&running, 11).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

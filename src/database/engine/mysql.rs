@@ -255,7 +255,7 @@ fn read_role(rows: &Rows) -> Option<Role> {
     let threads = status(rows, "Slaves_running").or(status(rows, "appliers"));
     let standing = match (is_read_only.as_str(), threads) {
         ("0", None) => Standing::Writable,
-        ("0", Some("0")) => Standing::Standalone,
+        ("0", Some("0")) => Standing::Primary,
         ("0", Some(_)) => Standing::WritableReplica,
         (_, None | Some("0")) => Standing::ReadOnly,
         (_, Some(_)) => Standing::Replica,

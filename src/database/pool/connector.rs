@@ -122,7 +122,6 @@ impl<C: Connection> Connector<C> {
             is_lender: backend.status().is_some(),
             hosts: Mutex::new(Hosts::new(
                 backend.limits().hosts,
-                0,
                 Target::usual(vitals.is_replica()),
             )),
             file: ArcSwapOption::from_pointee(backend.file().map(|path| DatabaseFile::new(&path))),

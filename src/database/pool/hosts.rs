@@ -22,7 +22,7 @@ use crate::{
     database::{
         backend::{Connection, Purpose, fault_of},
         rules::{
-            hosts::{Hosts, Reply, Role, Standing, Target, Verdict},
+            hosts::{Reply, Role, Standing, Target, Verdict},
             timing::{HOST_WINDOW, INQUIRY_KEPT, OVERDUE, URGENT_SURVEY_GAP, Wakeup},
         },
         vitals::spawn,
@@ -38,9 +38,9 @@ fn reply_to(cause: &Cause) -> Reply {
 }
 
 impl<C: Connection> Pool<C> {
-    /// Forgets what was learned with the backend's earlier options, and has the monitor try the new.
-    pub fn note_new_options(&self) {
-        self.connector.reset_hosts();
+    /// Has the monitor try the backend's new options. `former` is the index that each host had before.
+    pub fn note_new_options(&self, former: &[Option<usize>]) {
+        self.connector.rearrange_hosts(former);
         self.connector.revision.fetch_add(1, SeqCst);
         let mut state = lock(&self.state);
         state.login_failure = None;
@@ -79,6 +79,11 @@ impl<C: Connection> Connector<C> {
         lock(&self.hosts).current
     }
 
+    /// What a host says is of no use if this has changed since it was asked.
+    fn layout(&self) -> u64 {
+        lock(&self.hosts).layout
+    }
+
     /// A login that began at an earlier revision says nothing against the present options.
     pub fn revision(&self) -> u64 {
         self.revision.load(SeqCst)
@@ -88,7 +93,7 @@ impl<C: Connection> Connector<C> {
         self.backend.awaits_credentials(self.current_host())
     }
 
-    fn reset_hosts(&self) {
+    fn rearrange_hosts(&self, former: &[Option<usize>]) {
         self.file.store(
             self.backend
                 .file()
@@ -96,11 +101,10 @@ impl<C: Connection> Connector<C> {
         );
         lock(&self.kept).clear();
         let mut hosts = lock(&self.hosts);
-        let target = match hosts.target {
-            Target::Writer => Target::usual(self.vitals.is_replica()),
-            target => target,
-        };
-        *hosts = Hosts::new(self.backend.limits().hosts, hosts.current, target);
+        if hosts.target == Target::Writer {
+            hosts.target = Target::usual(self.vitals.is_replica());
+        }
+        hosts.rearrange(former);
         drop(hosts);
         self.news.notify_waiters();
     }
@@ -111,9 +115,13 @@ impl<C: Connection> Connector<C> {
         if !self.checks_roles() {
             return self.connect(0, purpose).await;
         }
-        let (host, is_untried) = {
+        let (host, layout, is_untried) = {
             let mut hosts = lock(&self.hosts);
-            (hosts.current, hosts.note_attempt(self.vitals.now()))
+            (
+                hosts.current,
+                hosts.layout,
+                hosts.note_attempt(self.vitals.now()),
+            )
         };
         if is_untried {
             self.survey();
@@ -123,6 +131,9 @@ impl<C: Connection> Connector<C> {
             reached = self.reach(host, purpose) => reached,
             () = self.until_left(host), if is_untried => return Err(self.unsuitable()),
         };
+        if layout != self.layout() {
+            return Err(self.unsuitable());
+        }
         let reply = reached
             .as_ref()
             .map_or_else(reply_to, |(_, role)| Reply::Role(role.clone()));
@@ -192,9 +203,12 @@ impl<C: Connection> Connector<C> {
 
     /// Asks another host for its role. A slow login is kept for the first probe there.
     async fn inquire(self: &Arc<Self>, host: usize) -> Result<Role, Cause> {
-        let asked_at = self.vitals.now();
+        let (asked_at, layout) = (self.vitals.now(), self.layout());
         let mut connection = self.connect(host, Purpose::Probe).await?;
         let role = role(&mut connection).await?;
+        if layout != self.layout() {
+            return Err(self.unsuitable());
+        }
         let took = self.vitals.now() - asked_at;
         lock(&self.hosts).note_time(host, took);
         if took < OVERDUE {
@@ -228,6 +242,7 @@ impl<C: Connection> Connector<C> {
             let mut inquiry = Inquiry {
                 connector: self.clone(),
                 host,
+                layout: self.layout(),
                 reply: None,
             };
             spawn(async move { inquiry.run(limit).await });
@@ -275,6 +290,7 @@ impl<C: Connection> Connector<C> {
 struct Inquiry<C: Connection> {
     connector: Arc<Connector<C>>,
     host: usize,
+    layout: u64,
     reply: Option<Reply>,
 }
 
@@ -299,7 +315,9 @@ impl<C: Connection> Inquiry<C> {
 
 impl<C: Connection> Drop for Inquiry<C> {
     fn drop(&mut self) {
-        self.connector.note_reply(self.host, self.reply.take());
+        if self.layout == self.connector.layout() {
+            self.connector.note_reply(self.host, self.reply.take());
+        }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Which of several hosts a pool uses.
 
-use super::timing::{HOST_WINDOW, PROBE_REPLACED, ROLE_LASTS, Wakeup};
+use super::timing::{HOST_WINDOW, PROBE_REPLACED, PROMOTION_LASTS, ROLE_LASTS, Wakeup};
 use crate::circuit::Millis;
 
 /// How many second questions a host gets while it is silent, if it blocks a client that abandons logins.
@@ -16,11 +16,20 @@ pub struct Role {
     pub server: String,
 }
 
+impl Role {
+    /// Whether it is the same server as `other`, or one whose timeline would show it to be behind.
+    fn shares_data_with(&self, other: &Self) -> bool {
+        match (&self.timeline, &other.timeline) {
+            (Some((cluster, _)), Some((others, _))) => cluster == others,
+            _ => !self.server.is_empty() && self.server == other.server,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Standing {
+    /// It takes writes and is not replicating, as is also true of a MySQL replica that has been stopped.
     Primary,
-    /// It takes writes and is not replicating, as is also true of a replica that has been stopped.
-    Standalone,
     /// It takes writes, and this account cannot see whether it also replicates.
     Writable,
     /// It takes writes and replicates, as the primary does of a pair that follow each other.
@@ -67,10 +76,10 @@ impl Target {
     }
 
     fn wants(self, standing: Standing) -> bool {
-        let takes_writes = standing.takes_writes() && !standing.replicates();
+        let takes_writes = standing.takes_writes();
         match self {
             Self::Writer | Self::ReadWrite => takes_writes,
-            Self::Primary => !standing.replicates(),
+            Self::Primary => standing != Standing::Replica,
             Self::ReadOnly => !takes_writes,
             Self::Standby | Self::PreferStandby => standing.replicates(),
             Self::Any => true,
@@ -97,8 +106,10 @@ struct Host {
     timeouts: u32,
     /// The second questions since its last reply, and when the latest was asked.
     hedges: (u32, Millis),
-    /// It has been seen read-only since the pool last wrote to it.
+    /// It was so when it last told its role.
     was_read_only: bool,
+    /// When it was seen to turn writable, unless the pool has used it since.
+    promoted_at: Option<Millis>,
     /// The timeline that it has led. It stands while the host is away.
     led: Option<(String, u32)>,
     /// The pool has left it, and does not wait to hear from it.
@@ -132,19 +143,44 @@ pub struct Hosts {
     accepted: Option<Role>,
     /// When the pool first tried the present host, until it has accepted it.
     trying_since: Option<Millis>,
-    /// The server that was last accepted, on whichever host.
-    primary: Option<String>,
+    /// The same for the last host that was accepted, which the pool may have left since.
+    primary: Option<Role>,
+    /// Counts the times that the hosts' indexes have changed.
+    pub layout: u64,
 }
 
 impl Hosts {
-    pub fn new(count: usize, current: usize, target: Target) -> Self {
+    pub fn new(count: usize, target: Target) -> Self {
         Self {
             hosts: vec![Host::default(); count],
-            current: current % count,
+            current: 0,
             target,
             accepted: None,
             trying_since: None,
             primary: None,
+            layout: 0,
+        }
+    }
+
+    /// Takes on a new list, given as the index that each host had before, if any. What is known of
+    /// those still holds, and the pool starts anew only if its present host is not among them.
+    pub fn rearrange(&mut self, former: &[Option<usize>]) {
+        let is_same = former.iter().copied().eq((0..self.count()).map(Some));
+        let carry_over = |former: &Option<usize>| {
+            let known = former.and_then(|index| self.hosts.get(index));
+            let mut host = known.cloned().unwrap_or_default();
+            // A failure may have been the old options' fault.
+            host.reply
+                .take_if(|(reply, _)| !matches!(reply, Reply::Role(_)));
+            host.asked_at.take_if(|_| !is_same);
+            host
+        };
+        self.hosts = former.iter().map(carry_over).collect();
+        self.layout += u64::from(!is_same);
+        self.trying_since = None;
+        match former.iter().position(|&index| index == Some(self.current)) {
+            Some(index) => self.current = index,
+            None => (self.current, self.accepted, self.primary) = (0, None, None),
         }
     }
 
@@ -221,7 +257,10 @@ impl Hosts {
         };
         if let Some(Reply::Role(role)) = &reply {
             (host.is_left, host.hedges) = (false, (0, 0));
-            host.was_read_only |= !role.standing.takes_writes();
+            let takes_writes = role.standing.takes_writes();
+            if std::mem::replace(&mut host.was_read_only, !takes_writes) {
+                host.promoted_at = takes_writes.then_some(now);
+            }
             // A host that has been rebuilt as a standby of an earlier timeline has withdrawn its own.
             let replaces = match (&host.led, &role.timeline) {
                 (_, None) => false,
@@ -244,53 +283,34 @@ impl Hosts {
         })
     }
 
-    /// Whether a host that takes writes is the primary although it replicates. It is if all the others
-    /// replicate too, and it stays so until one of them takes writes without.
-    fn heads_ring(&self, index: usize) -> bool {
-        let others = self
-            .hosts
-            .iter()
-            .enumerate()
-            .filter(|(other, _)| *other != index);
-        let mut others = others.map(|(_, host)| host);
-        let accepted = self.accepted.as_ref().filter(|_| index == self.current);
-        if accepted.is_some_and(|role| role.standing == Standing::WritableReplica) {
-            let is_rival = |standing: Standing| standing.takes_writes() && !standing.replicates();
-            return !others.any(|host| host.standing().is_some_and(is_rival));
-        }
-        others.all(|host| {
-            host.asked_at.is_none() && host.standing().is_some_and(Standing::replicates)
+    fn suits(&self, role: &Role) -> bool {
+        let must_be_latest = self.target.is_for_writes() && self.count() > 1;
+        self.target.wants(role.standing) && !(must_be_latest && self.is_superseded(role))
+    }
+
+    /// Whether the pool has no primary to stay with: it is new, or its host has been made a replica.
+    fn is_unattached(&self) -> bool {
+        self.primary.as_ref().is_none_or(|primary| {
+            let present = self.hosts[self.current].standing();
+            present.is_some_and(|present| present.replicates() && present != primary.standing)
         })
     }
 
-    fn suits(&self, index: usize, role: &Role) -> bool {
-        if !self.target.is_for_writes() {
-            return self.target.wants(role.standing);
-        }
-        match role.standing {
-            Standing::WritableReplica => self.heads_ring(index),
-            standing => {
-                self.target.wants(standing) && !(self.count() > 1 && self.is_superseded(role))
-            }
-        }
-    }
-
-    /// Whether writes may move to another host that suits. With no timeline to go by, one that merely
-    /// takes writes may be a replica, or a former primary that has been restarted.
-    fn may_take_over(&self, index: usize, role: &Role) -> bool {
-        let is_promoted = self.hosts[index].was_read_only;
-        let is_same_server = !role.server.is_empty() && self.primary.as_ref() == Some(&role.server);
-        let is_start_up = self.primary.is_none();
+    /// Whether writes may move to another host that suits. One that merely takes writes may be a
+    /// replica, or a former primary that has been restarted.
+    fn may_take_over(&self, index: usize, role: &Role, now: Millis) -> bool {
+        let is_promoted =
+            (self.hosts[index].promoted_at).is_some_and(|at| now < at + PROMOTION_LASTS);
+        let has_the_data =
+            (self.primary.as_ref()).is_some_and(|primary| role.shares_data_with(primary));
         let present = self.hosts[self.current].standing();
-        match role.standing {
-            _ if is_promoted || is_same_server => true,
-            Standing::Standalone => is_start_up,
-            // The one writable host among read-only ones is the primary.
-            Standing::Writable | Standing::WritableReplica => {
-                is_start_up && present.is_some_and(|it| !it.takes_writes())
-            }
-            Standing::Primary | Standing::ReadOnly | Standing::Replica => true,
-        }
+        // Where it is unattached, the one writable host among read-only ones is the primary.
+        let is_likely = match role.standing {
+            Standing::Writable => present.is_some_and(|present| !present.takes_writes()),
+            Standing::WritableReplica => present == Some(Standing::Replica),
+            _ => true,
+        };
+        is_promoted || has_the_data || (self.is_unattached() && is_likely)
     }
 
     /// The first other host that has lately told its role, and that `is_eligible`.
@@ -322,19 +342,18 @@ impl Hosts {
     /// connections nor pooled ones are answered, `down_at` is when that was last tried.
     pub fn reconsider(&mut self, down_at: Option<Millis>, wakeup: &mut Wakeup) -> bool {
         let now = wakeup.now;
-        let reply = self.hosts[self.current]
-            .reply
-            .as_ref()
-            .map(|(reply, _)| reply);
+        let present = &self.hosts[self.current];
         let is_unsuitable =
-            matches!(reply, Some(Reply::Role(role)) if !self.suits(self.current, role));
+            matches!(&present.reply, Some((Reply::Role(role), _)) if !self.suits(role));
         let is_gone = self.is_gone(down_at, wakeup);
-        if !(is_unsuitable || is_gone || self.has_successor()) {
-            return false;
-        }
+        let must_move = is_unsuitable || is_gone || self.has_successor();
+        let is_for_writes = self.target.is_for_writes();
+        // A writable host that replicates is used only for want of a better one.
+        let is_second_best = is_for_writes && present.standing() == Some(Standing::WritableReplica);
         let is_eligible = |index, role: &Role| {
-            self.suits(index, role)
-                && (!self.target.is_for_writes() || self.may_take_over(index, role))
+            (must_move || (is_second_best && role.standing == Standing::Primary))
+                && self.suits(role)
+                && (!is_for_writes || self.may_take_over(index, role, now))
         };
         let takes_second_best = is_gone && self.target == Target::PreferStandby;
         let Some(target) =
@@ -356,7 +375,7 @@ impl Hosts {
 
     /// Judges a new connection to the present host, whose reply has been noted.
     pub fn judge(&mut self, role: &Role, wakeup: &mut Wakeup) -> Verdict {
-        let suits = self.suits(self.current, role);
+        let suits = self.suits(role);
         let may_be_outdone = self.target.is_for_writes() || !suits;
         if self.is_news(role) && may_be_outdone && self.awaits_replies(wakeup) {
             return Verdict::Wait;
@@ -370,8 +389,8 @@ impl Hosts {
             return Verdict::Refuse;
         }
         self.accepted = Some(role.clone());
-        self.primary = Some(role.server.clone());
-        self.hosts[self.current].was_read_only &= !role.standing.takes_writes();
+        self.primary = Some(role.clone());
+        self.hosts[self.current].promoted_at = None;
         Verdict::Use
     }
 
@@ -399,7 +418,7 @@ mod tests {
     }
 
     fn settled_on_first(first: &Role, second: Role) -> Hosts {
-        let mut hosts = Hosts::new(2, 0, Target::Writer);
+        let mut hosts = Hosts::new(2, Target::Writer);
         hosts.note_reply(0, Some(Reply::Role(first.clone())), 0);
         assert_eq!(hosts.judge(first, &mut Wakeup::new(0)), Verdict::Use);
         hosts.note_reply(1, Some(Reply::Role(second)), 0);
@@ -412,14 +431,20 @@ mod tests {
         for (first, second, when_serving, when_down) in [
             (role(Primary, Some(1)), role(Primary, Some(2)), true, true),
             (role(Primary, Some(2)), role(Primary, Some(1)), false, false),
-            (role(Primary, None), role(Primary, None), false, true),
+            (role(Primary, Some(1)), role(Primary, Some(1)), false, true),
+            (role(Primary, None), role(Primary, None), false, false),
             (role(Primary, None), role(Replica, None), false, false),
             (role(Primary, None), role(ReadOnly, None), false, false),
             (role(Writable, None), role(Writable, None), false, false),
-            (role(Standalone, None), role(Standalone, None), false, false),
             (
-                role(Standalone, None),
+                role(Primary, None),
                 role(WritableReplica, None),
+                false,
+                false,
+            ),
+            (
+                role(WritableReplica, None),
+                role(Primary, None),
                 false,
                 false,
             ),
@@ -447,10 +472,38 @@ mod tests {
     }
 
     #[test]
-    fn a_host_that_cannot_show_its_role_is_believed_once_it_was_seen_promoted() {
-        let writable = role(Standing::Writable, None);
-        let mut hosts = settled_on_first(&writable, role(Standing::ReadOnly, None));
-        hosts.note_reply(1, Some(Reply::Role(writable)), 1);
-        assert!(hosts.reconsider(Some(1), &mut Wakeup::new(1)));
+    fn a_host_that_was_seen_promoted_is_believed_for_a_while() {
+        for standing in [Standing::Writable, Standing::WritableReplica] {
+            for (now, moves) in [(2, true), (1 + PROMOTION_LASTS, false)] {
+                let writable = role(standing, None);
+                let mut hosts = settled_on_first(&writable, role(Standing::Replica, None));
+                for at in [1, now] {
+                    hosts.note_reply(1, Some(Reply::Role(writable.clone())), at);
+                }
+                assert_eq!(hosts.reconsider(Some(now), &mut Wakeup::new(now)), moves);
+            }
+        }
+    }
+
+    #[test]
+    fn a_host_that_has_been_made_a_replica_is_left_for_the_one_that_takes_writes() {
+        use Standing::*;
+        for (later, moves) in [(Replica, true), (WritableReplica, true), (ReadOnly, false)] {
+            let mut hosts = settled_on_first(&role(Primary, None), role(Primary, None));
+            hosts.note_reply(0, Some(Reply::Role(role(later, None))), 1);
+            assert_eq!(
+                hosts.reconsider(None, &mut Wakeup::new(1)),
+                moves,
+                "{later:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn the_primary_of_another_cluster_does_not_take_over() {
+        let mut other = role(Standing::Primary, None);
+        other.timeline = Some(("a subscriber".to_owned(), 1));
+        let mut hosts = settled_on_first(&role(Standing::Primary, Some(1)), other);
+        assert!(!hosts.reconsider(Some(1), &mut Wakeup::new(1)));
     }
 }

@@ -173,6 +173,9 @@ pub const INQUIRY_KEPT: Duration = Duration::from_millis(250);
 pub const URGENT_SURVEY_GAP: Millis = 200;
 /// The pause while it is serving, which bounds how long a superseded host keeps the writes.
 pub const SURVEY_GAP: Millis = 10_000;
+/// A host that has turned writable counts as promoted for this long. If the present one is still
+/// serving by then, it was no failover.
+pub const PROMOTION_LASTS: Millis = 30_000;
 /// What a host said of itself is acted on for this long.
 pub const ROLE_LASTS: Millis = 3_000;
 /// The longest pause between samples of a replica's position.

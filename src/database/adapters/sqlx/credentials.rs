@@ -77,6 +77,10 @@ impl<DB: Engine> Login<DB> {
         }
     }
 
+    pub fn address(&self) -> String {
+        host::<DB>(&self.configured)
+    }
+
     fn issued(&self) -> Option<Arc<Options<DB>>> {
         Some(lock(&self.issued).as_ref()?.1.clone())
     }

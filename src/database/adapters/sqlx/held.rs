@@ -15,10 +15,7 @@ use crate::{
         backend::DatabasePool,
         guarded::Guarded,
         label::Site,
-        rules::{
-            kinds::Kind,
-            session::{Wear, Wire},
-        },
+        rules::session::{Wear, Wire},
         transaction::{self, NotCommitted, Opening},
         watch::{Held, doomed, interrupted},
     },
@@ -81,7 +78,8 @@ impl<DB: Engine, P: DatabasePool<Connection = Sqlx<DB>>> Guarded<P> {
     /// Gets the connection for a stream of `sql` now, in the caller's task. It may be read much later.
     #[cfg(feature = "sea-orm")]
     pub(in crate::database) async fn hold_for_stream(&self, sql: &str) -> sqlx::Result<Conn<DB>> {
-        let mut connection = self.hold(self.origin(|| Kind::of_statement(sql))).await?;
+        let kind = || crate::database::rules::kinds::Kind::of_statement(sql);
+        let mut connection = self.hold(self.origin(kind)).await?;
         connection.name_after(sql);
         (connection.held.iter_mut()).for_each(|held| held.first_deadline = None);
         Ok(connection)

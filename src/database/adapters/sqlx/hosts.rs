@@ -30,10 +30,14 @@ impl<DB: Engine> Hosts<DB> {
         this
     }
 
-    fn replace(&self, hosts: impl IntoIterator<Item = Options<DB>>) {
+    /// Returns the index that each host had before, if its address was in the list.
+    fn replace(&self, hosts: impl IntoIterator<Item = Options<DB>>) -> Vec<Option<usize>> {
         let login = |options| Arc::new(Login::new(options, self.issuer.clone()));
-        self.logins
-            .store(Arc::new(hosts.into_iter().map(login).collect()));
+        let logins = Arc::new(Vec::from_iter(hosts.into_iter().map(login)));
+        let former = self.logins.swap(logins.clone());
+        let former_index =
+            |login: &Arc<Login<DB>>| former.iter().position(|it| it.address() == login.address());
+        logins.iter().map(former_index).collect()
     }
 
     /// The list may have been replaced by a shorter one since the index was taken.
@@ -88,16 +92,17 @@ impl<DB: Engine> GuardedPool<DB> {
         self.set_failover_options(options, []);
     }
 
-    /// Like [`set_connect_options`](Self::set_connect_options), for a pool with failover hosts.
+    /// Like [`set_connect_options`](Self::set_connect_options), for a pool with failover hosts. It stays on
+    /// its present host if that is among them.
     pub fn set_failover_options(
         &self,
         first: Options<DB>,
         others: impl IntoIterator<Item = Options<DB>>,
     ) {
         let hosts = std::iter::once(first).chain(others);
-        self.pool().hosts().replace(hosts);
+        let former = self.pool().hosts().replace(hosts);
         self.all_connections()
-            .for_each(|pool| pool.note_new_options());
+            .for_each(|pool| pool.note_new_options(&former));
         self.update_companion();
     }
 }
