@@ -1,6 +1,6 @@
 //! Whether a line of callers is served from its front or from its back.
 //!
-//! Callers are served in order until several give up. From then on the oldest are the least likely to
+//! Callers are served in order until several give up as their turn comes. From then on the oldest are the least likely to
 //! stay for their answer, so the newest go first, as in Envoy's adaptive LIFO. Like the CoDel in Ecto's
 //! pool, this goes by how long callers wait and not by how many there are.
 //!
@@ -8,15 +8,13 @@
 //! callers who could all have been served in turn. That looks just like an overload, so the usual
 //! order is tried again whenever the line is short enough for it.
 
-use super::timing::{LONG_QUEUE_WAIT, OVERLOAD_LASTS, OVERLOAD_REMEMBERED, TICK};
+use super::timing::{LONG_QUEUE_WAIT, LONGEST_SPELL, OVERLOAD_LASTS, TICK};
 use crate::circuit::Millis;
 
 /// It takes this many callers who are served to make up for one who gives up.
 const GIVE_UP_WEIGHT: u32 = 10;
 /// A stray caller who leaves early says nothing of the others.
 const OVERLOAD_STRAIN: u32 = 3 * GIVE_UP_WEIGHT;
-/// The longest time between tries of the usual order, as a multiple of the callers' patience.
-const LONGEST_SPELL: u64 = 16;
 
 #[derive(Clone, Copy, Debug)]
 struct GiveUps {
@@ -30,8 +28,8 @@ struct GiveUps {
 #[derive(Clone, Copy, Debug)]
 struct Spell {
     since: Millis,
-    /// It lasts at least this many times the callers' patience.
-    length: u64,
+    /// It lasts at least this long while callers keep giving up.
+    length: Millis,
     /// The work that has been served meanwhile.
     served: Millis,
     ended_at: Option<Millis>,
@@ -71,21 +69,21 @@ impl Order {
         });
     }
 
-    /// Notes that one who gave up had not been passed over, so that the usual order has failed it.
+    /// Notes that one who gave up was next in line or had been served, so that the usual order has failed it.
     pub fn note_strain(&mut self, now: Millis) {
         if self.is_overloaded(now) {
             return;
         }
         self.strain += GIVE_UP_WEIGHT;
         if self.strain >= OVERLOAD_STRAIN {
-            let is_recent = |last: &Spell| {
-                last.ended_at
-                    .is_some_and(|at| now < at + OVERLOAD_REMEMBERED)
-            };
-            let length = (self.spell.filter(is_recent)).map_or(1, |last| 4 * last.length);
+            let least = OVERLOAD_LASTS.max(self.give_ups.map_or(0, |it| it.patience));
+            // If the usual order has failed again at once, it is tried less often. Otherwise this is new trouble.
+            let has_just_ended =
+                |last: &Spell| last.ended_at.is_some_and(|at| now < at + 2 * least);
+            let length = (self.spell.filter(has_just_ended)).map_or(0, |last| 4 * last.length);
             self.spell = Some(Spell {
                 since: now,
-                length: length.min(LONGEST_SPELL),
+                length: length.min(LONGEST_SPELL).max(least),
                 served: 0,
                 ended_at: None,
             });
@@ -103,7 +101,7 @@ impl Order {
         // It goes by work and not by calls, since those who wait may be quicker than those served.
         let wait_in_order = left.work.saturating_mul(lasted) / spell.served;
         let work = left.work / left.callers.max(1) as Millis;
-        let is_due = lasted >= OVERLOAD_LASTS.max(patience) * spell.length;
+        let is_due = lasted >= spell.length;
         let longest_wait = (patience - patience / 20).saturating_sub(work + work / 4);
         (is_due && wait_in_order < longest_wait).then(|| {
             self.end_spell(now);

@@ -13,6 +13,9 @@ use super::{
 };
 use crate::circuit::Millis;
 
+/// A caller is at the front of a line with no more than this many ahead of it.
+const FRONT: usize = 1;
+
 /// What a caller asks for.
 #[derive(Clone, Copy, Debug)]
 pub struct Request {
@@ -86,7 +89,16 @@ impl<W> Line<W> {
     /// `ticket` is that of a caller who was still waiting.
     fn note_give_up(&mut self, ticket: Option<Ticket>, waited: Millis, now: Millis) {
         self.order.note_give_up(waited, now);
-        if ticket.is_none_or(|ticket| ticket >= self.resumes_at) {
+        // One who leaves from further back wastes nothing, and those ahead of it may all be in time.
+        let is_at_front = |ticket| {
+            ticket >= self.resumes_at
+                && self
+                    .waiters
+                    .range(self.resumes_at..ticket)
+                    .nth(FRONT)
+                    .is_none()
+        };
+        if ticket.is_none_or(is_at_front) {
             self.order.note_strain(now);
         }
     }
@@ -336,12 +348,14 @@ impl<W> Queue<W> {
                 _ if line.is_background && starves => Rank::StarvingBackground,
                 _ if line.is_background => Rank::Background,
                 Class::Ordinary if is_out_of_turn && self.cheap_credit == 0 => Rank::CrowdedOut,
-                Class::Ordinary | Class::Held(_) if is_out_of_turn => Rank::Overloaded,
+                Class::Ordinary if is_out_of_turn => Rank::Overloaded,
                 _ => Rank::Usual,
             };
             // A line that serves its newest would otherwise never come before one that does not.
             let place = match line.class {
-                Class::Cheap => *line.waiters.first_key_value()?.0,
+                Class::Cheap | Class::Held(_) if is_out_of_turn => {
+                    *line.waiters.first_key_value()?.0
+                }
                 _ => ticket,
             };
             Some((rank, place, index, ticket))

@@ -23,6 +23,8 @@ struct Group {
     takes: Millis,
     patience: Millis,
     source: Source,
+    /// The share who leave at some earlier time, for reasons of their own.
+    cancelling: f64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -33,24 +35,27 @@ enum Source {
     Every(Millis),
 }
 
+fn group(takes: Millis, patience: Millis, source: Source) -> Group {
+    Group {
+        takes,
+        patience,
+        source,
+        cancelling: 0.0,
+    }
+}
+
 fn random_load(rng: &mut Rng) -> Vec<Group> {
     let mut load = Vec::from_iter((0..rng.usize(2..=3)).map(|_| {
         let takes = rng.choice([4, 12, 40, 100, 300, 600]).unwrap();
         let patience = rng.choice([500, 1_000, 2_000, 30_000]).unwrap();
-        Group {
-            takes,
-            patience: patience.max(3 * takes),
-            source: match rng.bool() {
-                true => Source::Loop(rng.usize(2..30)),
-                false => Source::Every((takes * rng.u64(2..20) / 8).max(2 * STEP)),
-            },
-        }
+        let source = match rng.bool() {
+            true => Source::Loop(rng.usize(2..30)),
+            false => Source::Every((takes * rng.u64(2..20) / 8).max(2 * STEP)),
+        };
+        group(takes, patience.max(3 * takes), source)
     }));
-    load.push(Group {
-        takes: 8_000,
-        patience: END,
-        source: Source::Loop(rng.usize(0..8).saturating_sub(2)),
-    });
+    let exports = rng.usize(0..8).saturating_sub(2);
+    load.push(group(8_000, END, Source::Loop(exports)));
     load
 }
 
@@ -58,6 +63,7 @@ fn random_load(rng: &mut Rng) -> Vec<Group> {
 struct Call {
     group: usize,
     arrived: Millis,
+    patience: Millis,
 }
 
 struct Lease {
@@ -69,6 +75,7 @@ struct Lease {
 
 struct Model<'a> {
     load: &'a [Group],
+    stalls: &'a [Range<Millis>],
     /// It is the control, which serves strictly in order.
     is_plain: bool,
     rng: Rng,
@@ -91,30 +98,43 @@ impl Model<'_> {
         };
         self.calls += 1;
         let ticket = self.queue.push(request, self.calls, now);
+        let Group {
+            patience,
+            cancelling,
+            ..
+        } = self.load[group];
+        let cancels = cancelling > 0.0 && self.rng.f64() < cancelling;
         let call = Call {
             group,
+            patience: if cancels {
+                self.rng.u64(..patience)
+            } else {
+                patience
+            },
             arrived: now,
         };
         self.waiting.insert(self.calls, (ticket, call));
     }
 
     fn leave(&mut self, now: Millis) {
-        let is_late = |call: &Call| now >= call.arrived + self.load[call.group].patience;
+        let is_late = |call: &Call| now >= call.arrived + call.patience;
         let mut leavers = Vec::new();
         for (_, (ticket, call)) in self.waiting.extract_if(.., |_, (_, call)| is_late(call)) {
             self.queue.give_up(ticket, now);
-            leavers.push(call.group);
+            leavers.push(call);
         }
         for lease in &mut self.leases {
             if let Some(call) = lease.call.take_if(|call| is_late(call)) {
                 if lease.claim.since > call.arrived.midpoint(now) {
                     self.queue.note_late_give_up(now - call.arrived, now);
                 }
-                leavers.push(call.group);
+                leavers.push(call);
             }
         }
-        self.give_ups.extend(leavers.iter().map(|_| now));
-        self.ended.extend(leavers);
+        let has_stayed = |call: &&Call| call.patience == self.load[call.group].patience;
+        self.give_ups
+            .extend(leavers.iter().filter(has_stayed).map(|_| now));
+        self.ended.extend(leavers.iter().map(|call| call.group));
     }
 
     fn next(&mut self, now: Millis) -> Option<(Call, Claim)> {
@@ -140,7 +160,8 @@ impl Model<'_> {
             (0..count).for_each(|_| self.arrive(group, now));
         }
         self.leave(now);
-        let has_ended = |lease: &mut Lease| now >= lease.ends && !STALL.contains(&now);
+        let is_stalled = self.stalls.iter().any(|stall| stall.contains(&now));
+        let has_ended = |lease: &mut Lease| now >= lease.ends && !is_stalled;
         for lease in self.leases.extract_if(.., has_ended) {
             self.queue.kinds.release(&lease.claim, true, now);
             self.ended.extend(lease.call.map(|call| call.group));
@@ -163,10 +184,11 @@ impl Model<'_> {
     }
 }
 
-/// When each caller gave up.
-fn give_ups(load: &[Group], is_plain: bool, seed: u64) -> Vec<Millis> {
+/// When each caller timed out.
+fn give_ups(load: &[Group], stalls: &[Range<Millis>], is_plain: bool, seed: u64) -> Vec<Millis> {
     let mut model = Model {
         load,
+        stalls,
         is_plain,
         rng: Rng::with_seed(seed),
         queue: Queue::new(SIZE),
@@ -183,13 +205,16 @@ fn give_ups(load: &[Group], is_plain: bool, seed: u64) -> Vec<Millis> {
 #[test]
 fn no_stall_leaves_the_queue_failing_a_load_that_a_plain_one_serves() {
     let mut compared = 0;
-    // The last few mix quick and slow callers who loop, near the limit of their patience.
-    for seed in (0..50).chain([460, 558, 580, 584]) {
+    // The last few mix quick and slow callers who loop, which is the hardest case.
+    for seed in (0..50).chain([284, 460, 558, 580, 584]) {
         let load = random_load(&mut Rng::with_seed(seed));
         let is_near_stall = |at: &Millis| (STALL.start..STALL.end + 3_000).contains(at);
-        if give_ups(&load, true, seed).iter().all(is_near_stall) {
+        if give_ups(&load, &[STALL], true, seed)
+            .iter()
+            .all(is_near_stall)
+        {
             compared += 1;
-            let last = give_ups(&load, false, seed).pop();
+            let last = give_ups(&load, &[STALL], false, seed).pop();
             assert!(
                 last < Some(END - 5_000),
                 "seed {seed}: {last:?} in {load:?}"
@@ -201,11 +226,6 @@ fn no_stall_leaves_the_queue_failing_a_load_that_a_plain_one_serves() {
 
 #[test]
 fn neither_cheap_calls_nor_dear_ones_are_starved_by_workers_in_a_loop() {
-    let group = |takes, patience, source| Group {
-        takes,
-        patience,
-        source,
-    };
     for (worker, visitor, gap, exports) in [
         (300, 4, 10, 0),
         (300, 4, 10, 3),
@@ -218,9 +238,42 @@ fn neither_cheap_calls_nor_dear_ones_are_starved_by_workers_in_a_loop() {
             group(8_000, END, Source::Loop(exports)),
         ];
         let late = |is_plain| {
-            let give_ups = give_ups(&load, is_plain, 0);
+            let give_ups = give_ups(&load, &[STALL], is_plain, 0);
             give_ups.iter().filter(|&&at| at > END / 2).count()
         };
         assert!(late(false) <= late(true) + 5, "{} in {load:?}", late(false));
+    }
+}
+
+#[test]
+fn callers_who_cancel_do_not_make_the_others_time_out() {
+    for (takes, patience, callers, cancelling) in [
+        (200, 2_000, 60, 0.15),
+        (300, 5_000, 100, 0.15),
+        (400, 4_000, 50, 0.3),
+    ] {
+        let load = [Group {
+            cancelling,
+            ..group(takes, patience, Source::Loop(callers))
+        }];
+        let timeouts = |is_plain| give_ups(&load, &[], is_plain, 0).len();
+        assert_eq!(timeouts(true), 0, "{load:?}");
+        // A few who cancel together in their statements look like an overload for a moment.
+        assert!(timeouts(false) < 10, "{} in {load:?}", timeouts(false));
+    }
+}
+
+#[test]
+fn a_run_of_stalls_takes_no_longer_to_get_over_than_one() {
+    let stalls = [2_000, 12_000, 22_000].map(|start| start..start + 2_500);
+    for load in [
+        &[group(200, 2_000, Source::Loop(60))][..],
+        &[
+            group(400, 2_000, Source::Every(64)),
+            group(40, END, Source::Loop(12)),
+        ],
+    ] {
+        let last = give_ups(load, &stalls, false, 0).pop();
+        assert!(last < Some(32_000), "{last:?} in {load:?}");
     }
 }

@@ -118,8 +118,8 @@ pub const SETTLE_GAP: Duration = Duration::from_millis(50);
 
 /// The queue stays in overload for at least this long after a caller has given up.
 pub const OVERLOAD_LASTS: Millis = 1_000;
-/// An overload that returns within this time is taken for the same one.
-pub const OVERLOAD_REMEMBERED: Millis = 60_000;
+/// The longest time between tries of the usual order, unless callers are more patient than this.
+pub const LONGEST_SPELL: Millis = 16_000;
 /// A caller who leaves the queue sooner than this may have had reasons of its own, so it raises no alarm.
 pub const LONG_QUEUE_WAIT: Millis = 100;
 /// A caller with this much time left is never shed. Calls that take longer vary too much to predict.
