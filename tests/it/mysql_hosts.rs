@@ -163,6 +163,8 @@ async fn a_pair_that_follow_each_other_is_written_on_its_writable_side() {
 
     pair.to_second.go_down();
     pair.first.mysql_admin("SET GLOBAL read_only = 0");
+    assert_none_writes(std::slice::from_ref(&running), "while it replicates").await;
+    pair.first.mysql_admin("STOP REPLICA");
     writes_to(&running, 11).await;
 }
 
@@ -174,4 +176,21 @@ async fn a_second_route_to_the_same_server_is_used() {
     let id = write(db.clone()).await.unwrap();
     rig.proxy().go_down();
     writes_to(&db, id).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_pool_that_only_reads_follows_a_switchover() {
+    let pair = Pair::new().await;
+    pair.second.mysql_admin("SET GLOBAL read_only = 1");
+    let db = pair.open();
+    writes_to(&db, 11).await;
+    pair.first.mysql_admin("SET GLOBAL read_only = 1");
+    (pair.second).mysql_admin("STOP REPLICA; RESET REPLICA ALL; SET GLOBAL read_only = 0");
+    let read = || sqlx::query_scalar::<_, i64>("SELECT CAST(@@server_id AS SIGNED)").fetch_one(&db);
+    // One round of questions shows the promotion, and the next the demotion.
+    for _ in 0..120 {
+        read().await.unwrap();
+        pause(100).await;
+    }
+    eventually("it has moved", async || read().await.unwrap() == 12).await;
 }

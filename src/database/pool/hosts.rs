@@ -173,13 +173,16 @@ impl<C: Connection> Connector<C> {
     }
 
     async fn await_verdict(&self, host: usize, role: Option<&Role>, is_untried: bool) -> Verdict {
+        let since = self.vitals.now();
         loop {
             let (news, mut wakeup) = (self.news.notified(), Wakeup::new(self.vitals.now()));
             let verdict = match (lock(&self.hosts), role) {
                 (hosts, _) if hosts.current != host => Verdict::Refuse,
-                (mut hosts, Some(role)) => hosts.judge(role, &mut wakeup),
+                (mut hosts, Some(role)) => hosts.judge(role, since, &mut wakeup),
                 // At start-up, a dead first host is no failure while another may yet answer.
-                (hosts, None) if is_untried && hosts.awaits_replies(&mut wakeup) => Verdict::Wait,
+                (hosts, None) if is_untried && hosts.awaits_replies(since, &mut wakeup) => {
+                    Verdict::Wait
+                }
                 (_, None) => Verdict::Refuse,
             };
             let (Verdict::Wait, Some(at)) = (verdict, wakeup.at) else {

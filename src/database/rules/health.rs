@@ -164,10 +164,12 @@ impl Health {
         self.doubt.is_some()
     }
 
-    /// If it is down, when the latest probe that failed began.
+    /// When the latest probe that failed began, if it is down. One that may only be waking counts too,
+    /// since that is no reason to wait when another host is ready.
     pub fn down_at(&self) -> Option<Millis> {
         let doubt = self.doubt.as_ref()?;
-        (doubt.reach == Reach::Down).then_some(doubt.failed_since)
+        let is_down = doubt.reach == Reach::Down || (doubt.reach == Reach::Slow && doubt.is_cold);
+        is_down.then_some(doubt.failed_since)
     }
 
     /// Whether it has answered nothing for two seconds or is refusing, even if it may be waking.
@@ -563,4 +565,39 @@ impl Health {
 
 fn silence() -> Cause {
     Cause::new(CauseKind::TimedOut, "the database is silent")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_host_that_may_be_waking_keeps_its_circuit_closed_and_may_still_be_left() {
+        let began = 2 * ASLEEP_AFTER;
+        let evidence = Evidence {
+            circuit: Some(CircuitState::Closed),
+            answered_at: Some(1),
+            waits: &[began],
+            connections: 1,
+            idle: 0,
+            has_statements: false,
+            is_out_of_sight: false,
+            has_control: false,
+            awaits_credentials: false,
+            need: Need::Nothing,
+            limits: Limits {
+                connect_timeout: 30_000,
+                probe_timeout: 0,
+                login_time: 5,
+                is_local: false,
+                blocks_hosts: false,
+            },
+        };
+        let mut health = Health::default();
+        for now in (began..began + 3_000).step_by(100) {
+            let actions = health.handle(Event::Tick, &evidence, &mut Wakeup::new(now));
+            assert!(!actions.iter().any(|it| matches!(it, Action::Open(_))));
+            assert_eq!(health.down_at().is_some(), now >= began + SILENCE, "{now}");
+        }
+    }
 }

@@ -208,11 +208,15 @@ impl Hosts {
         })
     }
 
-    /// Returns the other hosts that are not being asked already, each with its run of timeouts.
+    /// Returns the other hosts that are not being asked already, each with its run of timeouts. Once
+    /// one has been promoted the present host is asked too, since reads would never show it demoted.
     pub fn survey(&mut self, now: Millis) -> Vec<(usize, u32)> {
-        let others = self.hosts.iter_mut().enumerate();
-        others
-            .filter(|(index, host)| *index != self.current && host.asked_at.is_none())
+        let has_rival = self.hosts.iter().any(|host| host.promoted_at.is_some());
+        let hosts = self.hosts.iter_mut().enumerate();
+        hosts
+            .filter(|(index, host)| {
+                (*index != self.current || has_rival) && host.asked_at.is_none()
+            })
             .map(|(index, host)| {
                 host.asked_at = Some(now);
                 (index, host.timeouts)
@@ -304,13 +308,19 @@ impl Hosts {
         let has_the_data =
             (self.primary.as_ref()).is_some_and(|primary| role.shares_data_with(primary));
         let present = self.hosts[self.current].standing();
-        // Where it is unattached, the one writable host among read-only ones is the primary.
-        let is_likely = match role.standing {
-            Standing::Writable => present.is_some_and(|present| !present.takes_writes()),
-            Standing::WritableReplica => present == Some(Standing::Replica),
-            _ => true,
-        };
-        is_promoted || has_the_data || (self.is_unattached() && is_likely)
+        match role.standing {
+            _ if has_the_data => true,
+            // A replica also turns writable when it is restarted. Only a pair that has swapped shows it.
+            Standing::WritableReplica => {
+                present == Some(Standing::Replica) && (is_promoted || self.is_unattached())
+            }
+            _ if is_promoted => true,
+            // The one writable host among read-only ones is the primary.
+            Standing::Writable => {
+                self.is_unattached() && present.is_some_and(|it| !it.takes_writes())
+            }
+            _ => self.is_unattached(),
+        }
     }
 
     /// The first other host that has lately told its role, and that `is_eligible`.
@@ -373,11 +383,11 @@ impl Hosts {
             .is_some_and(|role| self.target.is_for_writes() && self.is_superseded(role))
     }
 
-    /// Judges a new connection to the present host, whose reply has been noted.
-    pub fn judge(&mut self, role: &Role, wakeup: &mut Wakeup) -> Verdict {
+    /// Judges a connection to the present host that was made at `since`, whose reply has been noted.
+    pub fn judge(&mut self, role: &Role, since: Millis, wakeup: &mut Wakeup) -> Verdict {
         let suits = self.suits(role);
         let may_be_outdone = self.target.is_for_writes() || !suits;
-        if self.is_news(role) && may_be_outdone && self.awaits_replies(wakeup) {
+        if self.is_news(role) && may_be_outdone && self.awaits_replies(since, wakeup) {
             return Verdict::Wait;
         }
         let will_do = match self.target {
@@ -389,19 +399,23 @@ impl Hosts {
             return Verdict::Refuse;
         }
         self.accepted = Some(role.clone());
-        self.primary = Some(role.clone());
+        // A host that replicates is only a guess while its source may be one that has not replied.
+        let has_heard_all = self.hosts.iter().all(|host| host.standing().is_some());
+        if role.standing != Standing::WritableReplica || has_heard_all {
+            self.primary = Some(role.clone());
+        }
         self.hosts[self.current].promoted_at = None;
         Verdict::Use
     }
 
-    /// Whether another host has been asked so lately that its reply is worth waiting for.
-    pub fn awaits_replies(&self, wakeup: &mut Wakeup) -> bool {
+    /// Whether another host was asked so shortly before `since` that its reply is worth waiting for.
+    pub fn awaits_replies(&self, since: Millis, wakeup: &mut Wakeup) -> bool {
         let mut asked = self
             .hosts
             .iter()
             .filter(|host| !host.is_left)
             .filter_map(|host| host.asked_at);
-        asked.any(|at| !wakeup.has_reached(at + HOST_WINDOW))
+        asked.any(|at| at <= since && !wakeup.has_reached(at + HOST_WINDOW))
     }
 }
 
@@ -420,7 +434,7 @@ mod tests {
     fn settled_on_first(first: &Role, second: Role) -> Hosts {
         let mut hosts = Hosts::new(2, Target::Writer);
         hosts.note_reply(0, Some(Reply::Role(first.clone())), 0);
-        assert_eq!(hosts.judge(first, &mut Wakeup::new(0)), Verdict::Use);
+        assert_eq!(hosts.judge(first, 0, &mut Wakeup::new(0)), Verdict::Use);
         hosts.note_reply(1, Some(Reply::Role(second)), 0);
         hosts
     }
@@ -439,12 +453,6 @@ mod tests {
             (
                 role(Primary, None),
                 role(WritableReplica, None),
-                false,
-                false,
-            ),
-            (
-                role(WritableReplica, None),
-                role(Primary, None),
                 false,
                 false,
             ),
@@ -473,7 +481,7 @@ mod tests {
 
     #[test]
     fn a_host_that_was_seen_promoted_is_believed_for_a_while() {
-        for standing in [Standing::Writable, Standing::WritableReplica] {
+        for standing in [Standing::Writable, Standing::Primary] {
             for (now, moves) in [(2, true), (1 + PROMOTION_LASTS, false)] {
                 let writable = role(standing, None);
                 let mut hosts = settled_on_first(&writable, role(Standing::Replica, None));
@@ -497,6 +505,33 @@ mod tests {
                 "{later:?}"
             );
         }
+    }
+
+    #[test]
+    fn a_host_that_replicates_is_left_for_a_late_source_and_not_for_a_partner_that_stops() {
+        let first = role(Standing::WritableReplica, None);
+        for has_partner in [false, true] {
+            let mut hosts = Hosts::new(2, Target::Writer);
+            for index in 0..=usize::from(has_partner) {
+                hosts.note_reply(index, Some(Reply::Role(first.clone())), 0);
+            }
+            assert_eq!(hosts.judge(&first, 0, &mut Wakeup::new(0)), Verdict::Use);
+            hosts.note_reply(1, Some(Reply::Role(role(Standing::Primary, None))), 1);
+            assert_eq!(hosts.reconsider(None, &mut Wakeup::new(1)), !has_partner);
+        }
+    }
+
+    #[test]
+    fn a_login_waits_only_for_the_questions_that_were_under_way() {
+        let (mut hosts, first) = (
+            Hosts::new(2, Target::Writer),
+            role(Standing::Primary, Some(1)),
+        );
+        hosts.survey(0);
+        assert_eq!(hosts.judge(&first, 10, &mut Wakeup::new(10)), Verdict::Wait);
+        hosts.note_reply(1, Some(Reply::Role(role(Standing::Replica, Some(1)))), 500);
+        hosts.survey(500);
+        assert_eq!(hosts.judge(&first, 10, &mut Wakeup::new(500)), Verdict::Use);
     }
 
     #[test]
