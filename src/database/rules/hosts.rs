@@ -106,8 +106,8 @@ struct Host {
     timeouts: u32,
     /// The second questions since its last reply, and when the latest was asked.
     hedges: (u32, Millis),
-    /// It was so when it last told its role.
-    was_read_only: bool,
+    /// What it was when it last told its role. It stands while the host is away.
+    told: Option<Standing>,
     /// When it was seen to turn writable, unless the pool has used it since.
     promoted_at: Option<Millis>,
     /// The timeline that it has led. It stands while the host is away.
@@ -262,7 +262,13 @@ impl Hosts {
         if let Some(Reply::Role(role)) = &reply {
             (host.is_left, host.hedges) = (false, (0, 0));
             let takes_writes = role.standing.takes_writes();
-            if std::mem::replace(&mut host.was_read_only, !takes_writes) {
+            // A promotion is complete only once replication has stopped, which may be much later.
+            let has_stopped = host.promoted_at.is_some()
+                && host.told == Some(Standing::WritableReplica)
+                && role.standing == Standing::Primary;
+            let was_read_only =
+                (host.told.replace(role.standing)).is_some_and(|it| !it.takes_writes());
+            if was_read_only || has_stopped || !takes_writes {
                 host.promoted_at = takes_writes.then_some(now);
             }
             // A host that has been rebuilt as a standby of an earlier timeline has withdrawn its own.
@@ -278,6 +284,7 @@ impl Hosts {
             }
         }
         host.reply = Some((reply.unwrap_or(Reply::Unreachable), now));
+        self.settle();
     }
 
     fn is_superseded(&self, role: &Role) -> bool {
@@ -292,12 +299,23 @@ impl Hosts {
         self.target.wants(role.standing) && !(must_be_latest && self.is_superseded(role))
     }
 
-    /// Whether the pool has no primary to stay with: it is new, or its host has been made a replica.
+    /// Whether the pool has no primary to stay with: it is new, or its host has been made a read-only replica.
     fn is_unattached(&self) -> bool {
-        self.primary.as_ref().is_none_or(|primary| {
-            let present = self.hosts[self.current].standing();
-            present.is_some_and(|present| present.replicates() && present != primary.standing)
-        })
+        self.primary.is_none() || self.hosts[self.current].standing() == Some(Standing::Replica)
+    }
+
+    /// A new pool's host that replicates is only a guess, until none of the others can be its source.
+    fn settle(&mut self) {
+        let Some(accepted) = &self.accepted else {
+            return;
+        };
+        let is_no_source = |host: &Host| host.standing().is_some_and(|it| it != Standing::Primary);
+        let is_guess = self.primary.is_none()
+            && accepted.standing == Standing::WritableReplica
+            && !self.hosts.iter().all(is_no_source);
+        if !is_guess {
+            self.primary = Some(accepted.clone());
+        }
     }
 
     /// Whether writes may move to another host that suits. One that merely takes writes may be a
@@ -358,10 +376,11 @@ impl Hosts {
         let is_gone = self.is_gone(down_at, wakeup);
         let must_move = is_unsuitable || is_gone || self.has_successor();
         let is_for_writes = self.target.is_for_writes();
-        // A writable host that replicates is used only for want of a better one.
-        let is_second_best = is_for_writes && present.standing() == Some(Standing::WritableReplica);
+        let is_guess = is_for_writes
+            && self.primary.is_none()
+            && present.standing() == Some(Standing::WritableReplica);
         let is_eligible = |index, role: &Role| {
-            (must_move || (is_second_best && role.standing == Standing::Primary))
+            (must_move || (is_guess && role.standing == Standing::Primary))
                 && self.suits(role)
                 && (!is_for_writes || self.may_take_over(index, role, now))
         };
@@ -399,11 +418,7 @@ impl Hosts {
             return Verdict::Refuse;
         }
         self.accepted = Some(role.clone());
-        // A host that replicates is only a guess while its source may be one that has not replied.
-        let has_heard_all = self.hosts.iter().all(|host| host.standing().is_some());
-        if role.standing != Standing::WritableReplica || has_heard_all {
-            self.primary = Some(role.clone());
-        }
+        self.settle();
         self.hosts[self.current].promoted_at = None;
         Verdict::Use
     }
@@ -496,7 +511,7 @@ mod tests {
     #[test]
     fn a_host_that_has_been_made_a_replica_is_left_for_the_one_that_takes_writes() {
         use Standing::*;
-        for (later, moves) in [(Replica, true), (WritableReplica, true), (ReadOnly, false)] {
+        for (later, moves) in [(Replica, true), (WritableReplica, false), (ReadOnly, false)] {
             let mut hosts = settled_on_first(&role(Primary, None), role(Primary, None));
             hosts.note_reply(0, Some(Reply::Role(role(later, None))), 1);
             assert_eq!(
@@ -512,12 +527,13 @@ mod tests {
         let first = role(Standing::WritableReplica, None);
         for has_partner in [false, true] {
             let mut hosts = Hosts::new(2, Target::Writer);
-            for index in 0..=usize::from(has_partner) {
-                hosts.note_reply(index, Some(Reply::Role(first.clone())), 0);
-            }
+            hosts.note_reply(0, Some(Reply::Role(first.clone())), 0);
             assert_eq!(hosts.judge(&first, 0, &mut Wakeup::new(0)), Verdict::Use);
-            hosts.note_reply(1, Some(Reply::Role(role(Standing::Primary, None))), 1);
-            assert_eq!(hosts.reconsider(None, &mut Wakeup::new(1)), !has_partner);
+            if has_partner {
+                hosts.note_reply(1, Some(Reply::Role(role(Standing::Replica, None))), 1);
+            }
+            hosts.note_reply(1, Some(Reply::Role(role(Standing::Primary, None))), 2);
+            assert_eq!(hosts.reconsider(None, &mut Wakeup::new(2)), !has_partner);
         }
     }
 
@@ -532,6 +548,17 @@ mod tests {
         hosts.note_reply(1, Some(Reply::Role(role(Standing::Replica, Some(1)))), 500);
         hosts.survey(500);
         assert_eq!(hosts.judge(&first, 10, &mut Wakeup::new(500)), Verdict::Use);
+    }
+
+    #[test]
+    fn a_survivor_takes_over_however_late_its_replication_is_stopped() {
+        use Standing::*;
+        let mut hosts = settled_on_first(&role(WritableReplica, None), role(Replica, None));
+        for (standing, now) in [(WritableReplica, 1), (Primary, 2 * PROMOTION_LASTS)] {
+            hosts.note_reply(1, Some(Reply::Role(role(standing, None))), now);
+            let moves = hosts.reconsider(Some(now), &mut Wakeup::new(now));
+            assert_eq!(moves, standing == Primary);
+        }
     }
 
     #[test]
