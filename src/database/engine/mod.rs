@@ -8,8 +8,8 @@ use std::sync::Arc;
 
 use super::rules::{
     audit::Counters,
-    hosts::Role,
     lookup::{ServerId, SessionId, Sessions},
+    role::Role,
 };
 
 /// The rows that some SQL selected, as text. A null is empty.

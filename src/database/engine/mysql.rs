@@ -8,8 +8,8 @@ use crate::{
     database::rules::{
         audit::Counters,
         fault::FaultKind,
-        hosts::{Role, Standing},
         lookup::{Activity, HIDDEN, ServerId, SessionId, Sessions, Sight},
+        role::{Role, Standing},
     },
 };
 

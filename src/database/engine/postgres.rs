@@ -5,8 +5,8 @@ use crate::{
     cause::CauseKind,
     database::rules::{
         fault::FaultKind,
-        hosts::{Role, Standing},
         lookup::{Activity, ServerId, SessionId, Sessions, Sight},
+        role::{Role, Standing},
     },
 };
 

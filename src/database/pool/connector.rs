@@ -22,9 +22,10 @@ use crate::{
         backend::{Backend, Connection, Limits, Purpose, fault_of, is_local, probe},
         engine::{Identity, value},
         rules::{
-            hosts::{Hosts, Role, Target},
+            hosts::Hosts,
             lookup::SessionId,
             lost::Servers,
+            role::{Role, Target},
             timing::{GOODBYE, TRUSTED_IDLE},
         },
         vitals::{Vitals, spawn},

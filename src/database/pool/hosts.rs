@@ -22,7 +22,8 @@ use crate::{
     database::{
         backend::{Connection, Purpose, fault_of},
         rules::{
-            hosts::{Reply, Role, Standing, Target, Verdict},
+            hosts::{Reply, Verdict},
+            role::{Role, Standing, Target},
             timing::{HOST_WINDOW, INQUIRY_KEPT, OVERDUE, URGENT_SURVEY_GAP, Wakeup},
         },
         vitals::spawn,

@@ -1,91 +1,13 @@
 //! Which of several hosts a pool uses.
 
-use super::timing::{HOST_WINDOW, PROBE_REPLACED, PROMOTION_LASTS, ROLE_LASTS, Wakeup};
+use super::{
+    role::{Role, Standing, Target},
+    timing::{HOST_WINDOW, PROBE_REPLACED, PROMOTION_LASTS, ROLE_LASTS, Wakeup},
+};
 use crate::circuit::Millis;
 
 /// How many second questions a host gets while it is silent, if it blocks a client that abandons logins.
 const MOST_HEDGES: u32 = 20;
-
-/// What a server says of itself to an ordinary account.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Role {
-    pub standing: Standing,
-    /// Its cluster, and its timeline there, which each promotion raises.
-    pub timeline: Option<(String, u32)>,
-    /// It is the same only for one server, and changes at a restart if the engine tells. It may be empty.
-    pub server: String,
-}
-
-impl Role {
-    /// Whether it is the same server as `other`, or one whose timeline would show it to be behind.
-    fn shares_data_with(&self, other: &Self) -> bool {
-        match (&self.timeline, &other.timeline) {
-            (Some((cluster, _)), Some((others, _))) => cluster == others,
-            _ => !self.server.is_empty() && self.server == other.server,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Standing {
-    /// It takes writes and is not replicating, as is also true of a MySQL replica that has been stopped.
-    Primary,
-    /// It takes writes, and this account cannot see whether it also replicates.
-    Writable,
-    /// It takes writes and replicates, as the primary does of a pair that follow each other.
-    WritableReplica,
-    ReadOnly,
-    Replica,
-}
-
-impl Standing {
-    pub fn takes_writes(self) -> bool {
-        !matches!(self, Self::ReadOnly | Self::Replica)
-    }
-
-    fn replicates(self) -> bool {
-        matches!(self, Self::Replica | Self::WritableReplica)
-    }
-}
-
-/// The sort of host that a pool wants. All but the first are values of libpq's `target_session_attrs`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Target {
-    /// The host that takes writes, which is kept if it turns read-only. A single host is not asked.
-    Writer,
-    ReadWrite,
-    Primary,
-    ReadOnly,
-    Standby,
-    PreferStandby,
-    Any,
-}
-
-impl Target {
-    /// What a pool wants whose URL does not say.
-    pub fn usual(is_replica: bool) -> Self {
-        if is_replica { Self::Any } else { Self::Writer }
-    }
-
-    pub fn expects_read_only(self) -> bool {
-        matches!(self, Self::ReadOnly | Self::Standby | Self::PreferStandby)
-    }
-
-    fn is_for_writes(self) -> bool {
-        matches!(self, Self::Writer | Self::ReadWrite | Self::Primary)
-    }
-
-    fn wants(self, standing: Standing) -> bool {
-        let takes_writes = standing.takes_writes();
-        match self {
-            Self::Writer | Self::ReadWrite => takes_writes,
-            Self::Primary => standing != Standing::Replica,
-            Self::ReadOnly => !takes_writes,
-            Self::Standby | Self::PreferStandby => standing.replicates(),
-            Self::Any => true,
-        }
-    }
-}
 
 /// What came of asking a host.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -101,7 +23,7 @@ struct Host {
     reply: Option<(Reply, Millis)>,
     /// When the question that is under way was asked.
     asked_at: Option<Millis>,
-    /// How long it took to reply to the last one.
+    /// How long its latest reply took.
     took: Millis,
     timeouts: u32,
     /// The second questions since its last reply, and when the latest was asked.
@@ -121,6 +43,29 @@ impl Host {
         match &self.reply {
             Some((Reply::Role(role), _)) => Some(role.standing),
             _ => None,
+        }
+    }
+
+    fn note_standing(&mut self, standing: Standing, now: Millis) {
+        self.promoted_at = match (self.told.replace(standing), standing) {
+            _ if !standing.takes_writes() => None,
+            (Some(before), _) if !before.takes_writes() => Some(now),
+            // A promotion is complete only once replication has stopped, which may be much later.
+            (Some(Standing::WritableReplica), Standing::Primary) => self.promoted_at.and(Some(now)),
+            _ => self.promoted_at,
+        };
+    }
+
+    fn note_timeline(&mut self, role: &Role) {
+        let is_standby = role.standing == Standing::Replica;
+        // A host that has been rebuilt as a standby of an earlier timeline has withdrawn its own.
+        let replaces = match (&self.led, &role.timeline) {
+            (_, None) => false,
+            (Some(led), Some(its)) if led.0 == its.0 => (its.1 < led.1) == is_standby,
+            _ => !is_standby,
+        };
+        if replaces {
+            self.led.clone_from(&role.timeline);
         }
     }
 }
@@ -143,7 +88,7 @@ pub struct Hosts {
     accepted: Option<Role>,
     /// When the pool first tried the present host, until it has accepted it.
     trying_since: Option<Millis>,
-    /// The same for the last host that was accepted, which the pool may have left since.
+    /// What the last host that it settled on said, though it may have left that since.
     primary: Option<Role>,
     /// Counts the times that the hosts' indexes have changed.
     pub layout: u64,
@@ -261,27 +206,8 @@ impl Hosts {
         };
         if let Some(Reply::Role(role)) = &reply {
             (host.is_left, host.hedges) = (false, (0, 0));
-            let takes_writes = role.standing.takes_writes();
-            // A promotion is complete only once replication has stopped, which may be much later.
-            let has_stopped = host.promoted_at.is_some()
-                && host.told == Some(Standing::WritableReplica)
-                && role.standing == Standing::Primary;
-            let was_read_only =
-                (host.told.replace(role.standing)).is_some_and(|it| !it.takes_writes());
-            if was_read_only || has_stopped || !takes_writes {
-                host.promoted_at = takes_writes.then_some(now);
-            }
-            // A host that has been rebuilt as a standby of an earlier timeline has withdrawn its own.
-            let replaces = match (&host.led, &role.timeline) {
-                (_, None) => false,
-                (Some(led), Some(its)) if led.0 == its.0 => {
-                    (its.1 < led.1) == (role.standing == Standing::Replica)
-                }
-                _ => role.standing != Standing::Replica,
-            };
-            if replaces {
-                host.led.clone_from(&role.timeline);
-            }
+            host.note_standing(role.standing, now);
+            host.note_timeline(role);
         }
         host.reply = Some((reply.unwrap_or(Reply::Unreachable), now));
         self.settle();
@@ -304,12 +230,13 @@ impl Hosts {
         self.primary.is_none() || self.hosts[self.current].standing() == Some(Standing::Replica)
     }
 
-    /// A new pool's host that replicates is only a guess, until none of the others can be its source.
+    /// A new pool's host that replicates is only a guess, until the first questions have ended.
     fn settle(&mut self) {
         let Some(accepted) = &self.accepted else {
             return;
         };
-        let is_no_source = |host: &Host| host.standing().is_some_and(|it| it != Standing::Primary);
+        let is_no_source =
+            |host: &Host| host.reply.is_some() && host.standing() != Some(Standing::Primary);
         let is_guess = self.primary.is_none()
             && accepted.standing == Standing::WritableReplica
             && !self.hosts.iter().all(is_no_source);
@@ -329,9 +256,7 @@ impl Hosts {
         match role.standing {
             _ if has_the_data => true,
             // A replica also turns writable when it is restarted. Only a pair that has swapped shows it.
-            Standing::WritableReplica => {
-                present == Some(Standing::Replica) && (is_promoted || self.is_unattached())
-            }
+            Standing::WritableReplica => present == Some(Standing::Replica),
             _ if is_promoted => true,
             // The one writable host among read-only ones is the primary.
             Standing::Writable => {
@@ -525,15 +450,17 @@ mod tests {
     #[test]
     fn a_host_that_replicates_is_left_for_a_late_source_and_not_for_a_partner_that_stops() {
         let first = role(Standing::WritableReplica, None);
-        for has_partner in [false, true] {
+        let partner = Reply::Role(role(Standing::Replica, None));
+        for earlier in [None, Some(partner), Some(Reply::Unreachable)] {
             let mut hosts = Hosts::new(2, Target::Writer);
             hosts.note_reply(0, Some(Reply::Role(first.clone())), 0);
             assert_eq!(hosts.judge(&first, 0, &mut Wakeup::new(0)), Verdict::Use);
-            if has_partner {
-                hosts.note_reply(1, Some(Reply::Role(role(Standing::Replica, None))), 1);
+            let is_first_reply = earlier.is_none();
+            if !is_first_reply {
+                hosts.note_reply(1, earlier, 1);
             }
             hosts.note_reply(1, Some(Reply::Role(role(Standing::Primary, None))), 2);
-            assert_eq!(hosts.reconsider(None, &mut Wakeup::new(2)), !has_partner);
+            assert_eq!(hosts.reconsider(None, &mut Wakeup::new(2)), is_first_reply);
         }
     }
 

@@ -14,6 +14,7 @@ pub mod queue;
 #[cfg(test)]
 mod recovery;
 pub mod redact;
+pub mod role;
 pub mod session;
 pub mod statement;
 pub mod supply;

@@ -14,7 +14,7 @@ use crate::{
     database::{
         backend::{Backend, Limits},
         breaker::DatabaseCircuitBreaker,
-        rules::{hosts::Target, kinds::Kind},
+        rules::{kinds::Kind, role::Target},
     },
     error::{BoxError, ConfigError},
     urls::{MAX_HOSTS, invalid},

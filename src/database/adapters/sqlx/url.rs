@@ -6,7 +6,7 @@ use sqlx::ConnectOptions;
 
 use super::driver::{Engine, Options};
 use crate::{
-    database::rules::hosts::Target,
+    database::rules::role::Target,
     error::ConfigError,
     urls::{ServerUrl, invalid},
 };
