@@ -19,7 +19,7 @@ const MOST_DECLINED_RECEIPTS: u32 = 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Habit {
     StaysWatched,
-    /// They use the driver's own connection.
+    /// They use the driver's own connection, or a statement that no precaution can go ahead of.
     GoesUnseen,
     /// They have also ended the transaction early, as DDL does.
     CommitsUnseen,
@@ -63,10 +63,10 @@ impl Experience {
         if !session.traits.commits_implicitly || session.sent == Sent::Nothing {
             return;
         }
-        let habit = match (session.sent, session.witness) {
-            (Sent::Unseen, Witness::Absent) => Habit::CommitsUnseen,
-            (Sent::Unseen, _) => Habit::GoesUnseen,
-            _ => Habit::StaysWatched,
+        let habit = match session.witness {
+            _ if session.sent != Sent::Unseen && !session.has_looked_back => Habit::StaysWatched,
+            Witness::Absent => Habit::CommitsUnseen,
+            Witness::Due | Witness::Set => Habit::GoesUnseen,
         };
         let mut habits = lock(&self.habits);
         let known = habits.entry(site).or_insert(habit);

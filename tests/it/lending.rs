@@ -126,3 +126,16 @@ async fn a_pool_that_has_taken_in_a_probe_s_slow_login_can_lend() {
     eventually("it has a connection", async || db.num_idle() == 1).await;
     assert_eq!(ask(&db, "SELECT 'up'").await.unwrap(), "up");
 }
+
+#[tokio::test]
+async fn a_copy_that_is_dropped_as_it_starts_gives_its_slot_back() {
+    let rig = Rig::new(kinds::postgres).await;
+    let builder = GuardedPool::<Postgres>::builder(rig.url());
+    let db = builder.max_size(1).connect().await.unwrap();
+    let holder = rig.lock_table(2.0).await;
+    let copy = tokio::time::timeout(ms(700), db.copy_in_raw("COPY t FROM STDIN"));
+    assert!(copy.await.is_err());
+    holder.await.unwrap().unwrap();
+    let hasty = db.deadline(ms(10_000));
+    assert_eq!(ask(&hasty, "SELECT 'next'").await.unwrap(), "next");
+}

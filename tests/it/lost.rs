@@ -167,3 +167,44 @@ async fn a_statement_that_waits_for_a_thread_pool_is_not_taken_for_lost() {
     let cause = cause_kind(db.within(6_000).statement("SELECT 1 AS held").await);
     assert_eq!(cause == CauseKind::TimedOut, has_thread_pool, "{cause:?}");
 }
+
+/// The server shows a frozen statement just as it does one that a proxy has sent elsewhere or queued.
+async fn fate_of_frozen(db: &Db, proxy: &support::proxy::Proxy, sql: &str) -> CauseKind {
+    db.statement("SELECT 1").await.unwrap();
+    proxy.trap("unseen", Trap::Freeze);
+    cause_kind(
+        db.within(6_000)
+            .statement(format!("{sql} /* unseen */"))
+            .await,
+    )
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_read_that_may_be_on_a_replica_is_not_taken_for_lost_and_a_write_still_is() {
+    let (primary, mut logging) = (Server::postgres(), Server::mysql());
+    let _standby = Server::standby_of(primary.port);
+    logging.restart_with("--log-bin=binlog");
+    let check = async |kind, server| {
+        let rig = Rig::on(kind, Some(server)).await;
+        let read = fate_of_frozen(&rig.db(), rig.proxy(), "SELECT 1").await;
+        let write = fate_of_frozen(&rig.db(), rig.proxy(), "DELETE FROM t").await;
+        assert_eq!(
+            (read, write),
+            (CauseKind::TimedOut, CauseKind::ConnectionLost)
+        );
+    };
+    tokio::join!(
+        check(kinds::postgres, &primary),
+        check(kinds::mysql, &logging)
+    );
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn a_statement_that_a_pooler_may_have_queued_is_not_taken_for_lost() {
+    let rig = Rig::new(kinds::postgres).await;
+    let pooler = Server::pgbouncer(rig.port, "");
+    let proxy = pooler.proxy();
+    let db = Db::open(rig.kind, &rig.url_at(proxy.port), 2, Config::for_database());
+    let write = fate_of_frozen(&db, &proxy, "DELETE FROM t").await;
+    assert_eq!(write, CauseKind::TimedOut);
+}

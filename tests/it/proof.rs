@@ -528,3 +528,36 @@ async fn an_error_of_the_driver_s_own_does_not_spoil_the_proof() {
     get_or_create.await.unwrap();
     assert_eq!(rig.admin.number("SELECT count(*) FROM t").await, 1);
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+async fn an_early_commit_succeeds_beside_lock_waits_whatever_its_statements_are_called() {
+    let rig = Rig::alone(kinds::mysql).await;
+    let upsert = "CREATE PROCEDURE upsert() BEGIN DECLARE CONTINUE HANDLER FOR 1062 DO 0; \
+        START TRANSACTION; INSERT INTO k VALUES (1); DO SLEEP(0.2); COMMIT; END";
+    let hot = "CREATE TABLE hot AS SELECT 0 AS n";
+    let keys = "CREATE TABLE k (id INT PRIMARY KEY) AS SELECT 1 AS id";
+    rig.set_up([keys, hot, upsert]).await;
+    let (others, bump) = (rig.bare(), ["UPDATE hot SET n = n + 1", "DO SLEEP(0.02)"]);
+    let waits = join_all((0..2).map(async |_| {
+        loop {
+            others.run(How::Begin, bump).await.unwrap();
+        }
+    }));
+    let commits = async {
+        for steps in [
+            &["CREATE TABLE IF NOT EXISTS a (error_count INT)", INSERT][..],
+            &[INSERT, "SET @n = ROW_COUNT()", "TRUNCATE a"],
+            &[INSERT, "CALL upsert()"],
+        ] {
+            for db in [rig.bare(), rig.db_with(1, Config::for_database())] {
+                // From then on, the session's count of rollbacks is not zero.
+                db.statement("ROLLBACK").await.unwrap();
+                for _ in 0..3 {
+                    let reply = db.run(How::Begin, steps).await;
+                    assert!(reply.is_ok(), "{steps:?}: {reply:?}");
+                }
+            }
+        }
+    };
+    tokio::select! { _ = waits => {}, () = commits => {} }
+}

@@ -70,8 +70,8 @@ pub const DIALECT: Dialect = Dialect {
     audit: Some(Audit {
         hold_commits: "SET autocommit = 0",
         counters: "SHOW SESSION STATUS WHERE Value <> '0' AND (Variable_name LIKE 'Com%' OR Variable_name \
-            IN ('Handler_rollback', 'Innodb_deadlocks', 'Innodb_row_lock_waits')); \
-            SELECT 'Server', @@innodb_rollback_on_timeout + 0, VERSION() LIKE '%MariaDB%'",
+            IN ('Handler_rollback', 'Innodb_deadlocks')); \
+            SELECT 'Rolls_back_on_timeout', @@innodb_rollback_on_timeout + 0",
         read_counters,
         warnings: "SHOW WARNINGS",
         read_warnings,
@@ -170,7 +170,7 @@ fn sessions(leases: &[Option<Arc<SessionId>>]) -> String {
         )
     };
     format!(
-        "SELECT {}, {}, VERSION() NOT LIKE '%MariaDB%' AND @@event_scheduler = 'ON'; \
+        "SELECT {}, @@log_bin + 0, {}, VERSION() NOT LIKE '%MariaDB%' AND @@event_scheduler = 'ON'; \
          SHOW GLOBAL STATUS WHERE Variable_name IN ('Innodb_row_lock_current_waits', 'Threads_running'); \
          SELECT id, (command = 'Sleep' OR (command = 'Killed' AND info IS NULL)) \
          AND (@@thread_handling = 'one-thread-per-connection' OR time >= 30), time, \
@@ -184,7 +184,7 @@ fn sessions(leases: &[Option<Arc<SessionId>>]) -> String {
 }
 
 fn read_sessions(rows: &Rows) -> Option<Sessions> {
-    let ([is_read_only, address, schedulers], rows) =
+    let ([is_read_only, logs_changes, address, schedulers], rows) =
         rows.split_first().map(|(first, rest)| (&first[..], rest))?
     else {
         return None;
@@ -237,6 +237,7 @@ fn read_sessions(rows: &Rows) -> Option<Sessions> {
             started: String::new(),
         },
         is_writable: is_read_only == "0",
+        may_have_replicas: logs_changes == "1",
         all,
         waits,
     })
@@ -282,15 +283,9 @@ fn status<'a>(rows: &'a [Vec<String>], name: &str) -> Option<&'a str> {
 fn read_counters(rows: &Rows) -> Counters {
     const HARMLESS: &str = "admin compound dealloc delete do empty execute get ha help insert load prepare \
         release replace resignal savepoint select show signal stmt update";
-    let server = |column: usize| rows.last().and_then(|row| row.get(column));
     let mut counters = Counters {
-        rolls_back_on_timeout: server(1).is_none_or(|value| value != "0"),
+        rolls_back_on_timeout: status(rows, "Rolls_back_on_timeout") != Some("0"),
         ..Counters::default()
-    };
-    // MySQL shows an ordinary account no count of deadlocks, but each begins with a wait.
-    let deadlocks = match server(2).is_some_and(|is_mariadb| is_mariadb == "1") {
-        true => "Innodb_deadlocks",
-        false => "Innodb_row_lock_waits",
     };
     for row in rows {
         let [name, count] = &row[..] else { continue };
@@ -300,7 +295,7 @@ fn read_counters(rows: &Rows) -> Counters {
             "Com_rollback" => &mut counters.rollbacks,
             "Com_set_option" => &mut counters.settings,
             "Com_call_procedure" => &mut counters.calls,
-            name if name == deadlocks => &mut counters.deadlocks,
+            "Innodb_deadlocks" => &mut counters.deadlocks,
             "Com_rollback_to_savepoint" => continue,
             _ if !name.starts_with("Com_") || HARMLESS.split(' ').any(|known| known == verb) => {
                 continue;

@@ -52,7 +52,7 @@ fn sessions(leases: &[Option<Arc<SessionId>>]) -> String {
         false => "",
     };
     format!(
-        "SELECT pg_is_in_recovery(), {}; \
+        "SELECT pg_is_in_recovery(), EXISTS (SELECT FROM pg_stat_replication), {}; \
          SELECT pid, state LIKE 'idle%', (date_part('epoch', clock_timestamp() - state_change) * 1000)::bigint, \
          wait_event_type = 'Lock', wait_event IN ('relation', 'SyncRep') \
          FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid() \
@@ -190,7 +190,7 @@ fn read_identity(rows: &Rows) -> Identity {
 }
 
 fn read_sessions(rows: &Rows) -> Option<Sessions> {
-    let ([is_standby, address, started], sessions) =
+    let ([is_standby, has_replicas, address, started], sessions) =
         rows.split_first().map(|(first, rest)| (&first[..], rest))?
     else {
         return None;
@@ -219,6 +219,7 @@ fn read_sessions(rows: &Rows) -> Option<Sessions> {
             started: started.clone(),
         },
         is_writable: is_standby == "f",
+        may_have_replicas: has_replicas == "t",
         all: sessions.iter().map(session).collect::<Option<_>>()?,
         waits: sessions.iter().filter_map(wait).collect(),
     })

@@ -131,6 +131,7 @@ impl Busy {
             size,
             is_certain,
             is_abandoned: self.is_abandoned,
+            is_select: session.is_selecting,
             has_seen_outage: tracker.vitals.troubled.get() >= Some(since),
         };
         let wait = match session.in_flight {
@@ -270,6 +271,7 @@ impl<C: Connection> Pool<C> {
         let mut wants_second_opinion = false;
         let lost = self.update(now, |state, _| {
             let mut servers = lock(&self.connector.servers);
+            servers.is_behind_pooler = self.connector.pooler_test.has_found_pooler();
             if is_new_login {
                 servers.note_login(&lookup.sessions.server, lookup.asked_at, now);
             }

@@ -13,7 +13,7 @@ pub struct Counters {
     pub rollbacks: u64,
     /// Rollbacks of any sort, such as of one failed statement.
     pub undos: u64,
-    /// It rises with each deadlock on the whole server, and may with other waits for a row.
+    /// Those on the whole server. Only MariaDB shows them to an ordinary account.
     pub deadlocks: u64,
     pub rolls_back_on_timeout: bool,
 }

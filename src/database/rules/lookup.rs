@@ -38,6 +38,8 @@ pub enum Activity {
 pub struct Sessions {
     pub server: ServerId,
     pub is_writable: bool,
+    /// A proxy may then send a connection's reads to one of them.
+    pub may_have_replicas: bool,
     pub all: Vec<(u64, Activity)>,
     /// The active ones that are not simply at work.
     pub waits: FxHashMap<u64, Sight>,

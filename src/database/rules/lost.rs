@@ -14,6 +14,7 @@ const MOST_SERVERS: usize = 64;
 /// The servers that logins have reached. A failover leaves one behind, whereas a balancer comes back to it.
 #[derive(Debug, Default)]
 pub struct Servers {
+    pub is_behind_pooler: bool,
     /// The latest is last.
     seen: Vec<ServerId>,
     changed_at: Millis,
@@ -69,6 +70,7 @@ pub struct Wait {
     /// False for a hook, or a closure on the driver's own connection, which may be waiting for something else.
     pub is_certain: bool,
     pub is_abandoned: bool,
+    pub is_select: bool,
     /// Probes have failed or hung since it began.
     pub has_seen_outage: bool,
 }
@@ -113,7 +115,7 @@ impl Trail {
 }
 
 pub fn judge(
-    wait: Wait,
+    mut wait: Wait,
     session: Option<&SessionId>,
     trail: &mut Trail,
     lookup: &Lookup,
@@ -123,6 +125,11 @@ pub fn judge(
     if servers.may_be_elsewhere(wait, session, lookup) {
         return Finding::Working;
     }
+    // A server shows nothing of a statement that a pooler has queued, or that a proxy has sent to a
+    // replica. So its caller keeps waiting, unless there has been an outage to explain the silence.
+    let may_be_unseen =
+        servers.is_behind_pooler || (wait.is_select && lookup.sessions.may_have_replicas);
+    wait.is_certain &= !may_be_unseen || wait.has_seen_outage || wait.is_abandoned;
     if trail.wait_since != wait.since || trail.server != *server {
         *trail = Trail {
             wait_since: wait.since,

@@ -132,6 +132,10 @@ pub struct Session {
     pub sent: Sent,
     /// It was seen to send a statement that is not vouched for, whatever else it sent.
     pub has_sent_batch: bool,
+    /// It sent a statement that nothing could go ahead of, not even what shows afterwards what it did.
+    pub has_looked_back: bool,
+    /// The latest statement's first word said that it reads.
+    pub is_selecting: bool,
     pub tx: Tx,
     /// The server enforces that the managed transaction only reads.
     pub is_read_only: bool,
@@ -184,6 +188,8 @@ impl Session {
     /// Notes that one of the caller's statements is being sent.
     pub fn send(&mut self, statement: &Statement, now: Millis) {
         self.has_written |= statement.verb == Verb::Write;
+        self.has_looked_back |= statement.looks_back;
+        self.is_selecting = statement.verb == Verb::Select;
         // `SET` can make one transaction read-write, and it then has to be judged like any other.
         self.is_read_only &= self.traits.guards_session || statement.verb != Verb::Utility;
         if self.vouches_for(statement) {

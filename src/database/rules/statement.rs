@@ -84,7 +84,7 @@ impl Statement {
     }
 }
 
-/// A false match costs only the proof of what the transaction did.
+/// A false match costs a round trip at the start of its call site's transactions.
 fn looks_back(sql: &str) -> bool {
     const MOST_SEARCHED: usize = 4_096;
     let start = sql[..sql.floor_char_boundary(MOST_SEARCHED)].to_ascii_lowercase();
@@ -95,7 +95,8 @@ fn looks_back(sql: &str) -> bool {
         "error_count",
         "diagnostics",
     ];
-    words.iter().any(|word| start.contains(word))
+    let mut names = start.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
+    names.any(|name| words.contains(&name))
 }
 
 fn verb(sql: &str) -> Verb {

@@ -37,9 +37,10 @@ impl PgPoolCopyExt for GuardedPool<Postgres> {
             return Err(BreakerError::Unavailable(cause).into());
         }
         let origin = self.origin(|| Kind::of_statement(statement));
-        lent::through_pool(self, origin, |carrier| async move {
+        let statement = statement.to_owned();
+        lent::through_pool(self, origin, |carrier| {
             effects::note();
-            carrier.copy_in_raw(statement).await
+            async move { carrier.copy_in_raw(&statement).await }
         })
         .await
     }

@@ -71,7 +71,11 @@ pub async fn begin<DB: Engine>(
 
 /// Runs `work`, which starts by taking a connection from the `sqlx::Pool` that it is given.
 #[cfg(feature = "postgres")]
-pub async fn through_pool<DB: Engine, T, F: Future<Output = sqlx::Result<T>>>(
+pub async fn through_pool<
+    DB: Engine,
+    T: Send + 'static,
+    F: Future<Output = sqlx::Result<T>> + Send + 'static,
+>(
     pool: &GuardedPool<DB>,
     origin: Origin,
     work: impl FnOnce(sqlx::Pool<DB>) -> F,
@@ -91,8 +95,9 @@ pub async fn through_pool<DB: Engine, T, F: Future<Output = sqlx::Result<T>>>(
         return Err(crate::error::BreakerError::Unavailable(not_returned()).into());
     }
     spawn(take_back(loan, carrier));
-    // It must take the connection at its first poll, or dropping it would leave the loan open.
-    tokio::task::coop::unconstrained(work(pool)).await
+    // Dropped half-way, it could leave the server waiting for data that never comes.
+    let ended = tokio::spawn(work(pool)).await;
+    ended.unwrap_or(Err(sqlx::Error::WorkerCrashed))
 }
 
 /// Nothing of the caller's has been sent.
