@@ -36,7 +36,7 @@ impl Request {
             "ROLLBACK" => Self::Rollback,
             "SELECT now() <> statement_timestamp()" => Self::IsInTransaction,
             _ if sql.starts_with("SELECT (SELECT count(*) FROM pg_settings") => Self::Identify,
-            _ if sql.starts_with("SELECT pg_is_in_recovery(), concat(") => Self::Sessions,
+            _ if sql.starts_with("SELECT pg_is_in_recovery(), EXISTS") => Self::Sessions,
             _ if sql.contains("txid_current_if_assigned") => Self::Receipt,
             _ if sql.contains("max_connections") => Self::Probe,
             _ if sql.starts_with("CLOSE ALL") => Self::Reset,
@@ -209,7 +209,7 @@ impl Server {
                     &is_blocked,
                 ]))
             });
-        std::iter::once(row(&[&"f", &"server", &self.run]))
+        std::iter::once(row(&[&"f", &"f", &"server", &self.run]))
             .chain(others)
             .collect()
     }

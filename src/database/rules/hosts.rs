@@ -279,7 +279,8 @@ impl Hosts {
         let (host, is_untried) = (&self.hosts[self.current], self.accepted.is_none());
         match &host.reply {
             Some((Reply::Unreachable, _)) if is_untried => true,
-            Some((Reply::TurnedAway, _)) if self.target.is_for_writes() => false,
+            // A host that is full is still there, unless it has gone silent since.
+            Some((Reply::TurnedAway, at)) if self.target.is_for_writes() => down_at > Some(*at),
             Some((Reply::Unreachable | Reply::TurnedAway, _)) => down_at.is_some(),
             // An outage that it has answered since is over, or was that of the host before.
             Some((Reply::Role(_), at)) if !is_untried => down_at > Some(*at),
@@ -485,6 +486,19 @@ mod tests {
             hosts.note_reply(1, Some(Reply::Role(role(standing, None))), now);
             let moves = hosts.reconsider(Some(now), &mut Wakeup::new(now));
             assert_eq!(moves, standing == Primary);
+        }
+    }
+
+    #[test]
+    fn a_host_that_was_full_is_left_only_once_it_has_gone_silent() {
+        let primary = role(Standing::Primary, Some(1));
+        for (probed_at, moves) in [(1, false), (3, true)] {
+            let mut hosts = settled_on_first(&primary, primary.clone());
+            hosts.note_reply(0, Some(Reply::TurnedAway), 2);
+            assert_eq!(
+                hosts.reconsider(Some(probed_at), &mut Wakeup::new(4)),
+                moves
+            );
         }
     }
 
