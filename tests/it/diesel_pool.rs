@@ -263,14 +263,16 @@ async fn a_lost_commit_is_applied_once() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn a_statement_that_never_arrives_is_found_lost_before_its_deadline() {
+async fn a_statement_that_never_arrives_is_found_lost_after_its_deadline_and_frees_its_slot() {
     let rig = Rig::alone(kinds::postgres).await;
-    let db = guard(bare(&rig.url()), unhurried(Config::for_database())).deadline(ms(20_000));
+    let db = guard(bare(&rig.url()), unhurried(Config::for_database()));
     rig.proxy().trap("swallowed", Trap::Freeze);
-    let lost = db
-        .execute(async |c| run(c, "SELECT 'swallowed'").await)
-        .await;
-    assert_eq!(cause_kind(lost), CauseKind::ConnectionLost);
+    let hasty = db.deadline(ms(3_000));
+    let lost = hasty.execute(async |c| run(c, "SELECT 'swallowed'").await);
+    assert_eq!(cause_kind(lost.await), CauseKind::TimedOut);
+    db.execute(async |c| run(c, "SELECT 1").await)
+        .await
+        .unwrap();
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
