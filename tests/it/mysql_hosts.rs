@@ -103,6 +103,7 @@ async fn a_replica_gets_no_writes_while_the_primary_is_away() {
         pair.rig.proxy().heal();
         writes_to(&db, 11).await;
     }
+    assert_eq!(pair.rig.rows().await, 4);
     let db = pair.open();
     writes_to(&db, 11).await;
     pair.second.mysql_admin("STOP REPLICA");
